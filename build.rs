@@ -1,0 +1,37 @@
+//! Compiles `proto/` with protox, so that building needs no `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+const ROOTS: [&str; 2] = [
+    "tallybox/v1/service.proto",
+    "envoy/service/ratelimit/v3/rls.proto",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    // Source info carries the comments that reflection serves.
+    compiler.include_source_info(true).include_imports(true);
+    compiler.open_files(ROOTS)?;
+    fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+
+    tonic_prost_build::configure()
+        .build_server(false)
+        .build_transport(false)
+        .bytes(".")
+        .include_file("packages.rs")
+        .compile_fds(compiler.file_descriptor_set())?;
+
+    // The server routes calls from its own table. Only the benchmark's baselines use these stubs.
+    let stubs = out.join("stubs");
+    fs::create_dir_all(&stubs)?;
+    tonic_prost_build::configure()
+        .build_client(false)
+        .generate_default_stubs(true)
+        .extern_path(".tallybox.v1", "::tallybox::pb")
+        .out_dir(stubs)
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
+}
