@@ -1,0 +1,36 @@
+# Each target does its own set-up. ARGS goes to the server, the tests or the benchmark.
+
+SHELL := bash
+PROFILE = release
+CLIPPY = cargo clippy --locked
+SCRIPTS = $(shell grep -lsE '^.!/usr/bin/env bash' scripts/* .ci/*)
+
+# Where scripts/ensure-tools puts what the machine lacks.
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: help run test bench lint redis
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+
+run: redis ## Serve on 127.0.0.1:50051, with a private Redis
+	cargo run --locked --profile $(PROFILE) -- $(ARGS)
+
+test: redis ## Run the tests, which need only Rust and Redis
+	cargo test --locked $(ARGS)
+
+bench: redis ## Measure the release build against its baselines
+	cargo bench --locked --bench bench -- $(ARGS)
+
+lint: ## Check the Rust, the protos and the shell scripts
+	@cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
+	@cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+	@scripts/ensure-tools buf shellcheck
+	cargo fmt --check
+	$(CLIPPY) --all-targets -- -D warnings
+	$(CLIPPY) --no-default-features --features client -- -D warnings
+	buf lint
+	shellcheck $(SCRIPTS)
+
+redis:
+	@scripts/ensure-redis
