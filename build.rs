@@ -2,8 +2,9 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-const ROOTS: [&str; 2] = [
+const ROOTS: [&str; 3] = [
     "tallybox/v1/service.proto",
+    "tallybox/v1/errors.proto",
     "envoy/service/ratelimit/v3/rls.proto",
 ];
 
