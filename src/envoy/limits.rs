@@ -1,0 +1,298 @@
+//! The limits of every domain, as a tree with a level for each entry of a descriptor.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
+
+use super::{files, wildcard::Wildcard, yaml};
+use crate::pb::envoy::service::ratelimit::v3::rate_limit_response::{RateLimit, rate_limit::Unit};
+
+/// What a set of limit files says. The default has no domains, and so limits nothing.
+#[derive(Debug, Default)]
+pub struct Limits {
+    domains: HashMap<String, Level>,
+}
+
+/// The rules that one entry of a descriptor chooses among.
+///
+/// As in envoyproxy/ratelimit, a rule goes by its label, which is `key_value` or just `key`, and a
+/// wildcard spans the whole label. Matching keys and values apart would change what some files mean.
+#[derive(Debug, Default)]
+pub(super) struct Level {
+    rules: Vec<Rule>,
+    by_label: HashMap<String, usize>,
+    wildcards: Vec<(Wildcard, usize)>,
+}
+
+#[derive(Debug)]
+pub(super) struct Rule {
+    pub limit: Option<Limit>,
+    /// With `share_threshold`, the value under which all that match are counted.
+    pub shared_value: Option<String>,
+    pub nested: Level,
+}
+
+#[derive(Debug)]
+pub(super) struct Limit {
+    /// `None` is unlimited.
+    pub allowance: Option<Allowance>,
+    /// The names of limits that do not apply to a call to which this one does.
+    pub replaces: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Allowance {
+    pub rate: RateLimit,
+    pub window_seconds: u32,
+    /// Counts, but never denies.
+    pub shadow: bool,
+    /// Denies a call only together with all the other quotas of that call.
+    pub quota: bool,
+}
+
+impl Limits {
+    /// Reads a limit file, or a folder of them. Several files may add to one domain.
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut limits = Self::default();
+        for file in files(path).with_context(|| path.display().to_string())? {
+            let name = || file.display().to_string();
+            let text = fs::read_to_string(&file).with_context(name)?;
+            limits.add(&text).with_context(name)?;
+        }
+        Ok(limits)
+    }
+
+    /// How many domains the files name.
+    pub fn domains(&self) -> usize {
+        self.domains.len()
+    }
+
+    pub(super) fn domain(&self, name: &str) -> Option<&Level> {
+        self.domains.get(name)
+    }
+
+    pub(super) fn add(&mut self, text: &str) -> Result<()> {
+        let file = yaml::File::parse(text)?;
+        ensure!(!file.domain.is_empty(), "`domain` is empty");
+        let top = self.domains.entry(file.domain).or_default();
+        top.extend(file.descriptors.unwrap_or_default())
+    }
+}
+
+impl Level {
+    /// The rule for this very value, else the first wildcard that fits, else the rule for any value.
+    /// `label` is scratch space, so that a call allocates it once.
+    pub fn find(&self, key: &str, value: &str, label: &mut String) -> Option<&Rule> {
+        label.clear();
+        label.extend([key, "_", value]);
+        let wildcard = || {
+            let mut wildcards = self.wildcards.iter();
+            wildcards.find_map(|(wildcard, index)| wildcard.matches(label).then_some(index))
+        };
+        let exact = self.by_label.get(label.as_str());
+        let index = exact.or_else(wildcard).or_else(|| self.by_label.get(key))?;
+        Some(&self.rules[*index])
+    }
+
+    fn extend(&mut self, descriptors: Vec<yaml::Descriptor>) -> Result<()> {
+        for descriptor in descriptors {
+            let key = &descriptor.key;
+            let (label, place) = match descriptor.value.as_deref() {
+                None | Some("") => (key.clone(), format!("key {key:?}")),
+                Some(value) => (
+                    format!("{key}_{value}"),
+                    format!("key {key:?}, value {value:?}"),
+                ),
+            };
+            self.insert(label, descriptor).context(place)?;
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, label: String, descriptor: yaml::Descriptor) -> Result<()> {
+        let wildcard = Wildcard::new(&label);
+        let shared = descriptor.share_threshold == Some(true);
+        ensure!(!descriptor.key.is_empty(), "`key` is empty");
+        ensure!(!self.by_label.contains_key(&label), "is listed twice");
+        ensure!(
+            !shared || wildcard.is_some(),
+            "`share_threshold` needs a `value` with a *"
+        );
+
+        let shadow = descriptor.shadow_mode == Some(true);
+        let quota = descriptor.quota_mode == Some(true);
+        let limit = descriptor
+            .rate_limit
+            .map(|limit| Limit::new(limit, shadow, quota));
+        let mut rule = Rule {
+            limit: limit.transpose()?,
+            shared_value: shared.then(|| descriptor.value.unwrap_or_default()),
+            nested: Level::default(),
+        };
+        rule.nested
+            .extend(descriptor.descriptors.unwrap_or_default())?;
+
+        let index = self.rules.len();
+        self.rules.push(rule);
+        self.by_label.insert(label, index);
+        self.wildcards
+            .extend(wildcard.map(|wildcard| (wildcard, index)));
+        Ok(())
+    }
+}
+
+impl Limit {
+    fn new(written: yaml::RateLimit, shadow: bool, quota: bool) -> Result<Self> {
+        let name = written.name.unwrap_or_default();
+        let replaced = written.replaces.into_iter().flatten();
+        let replaces: Vec<_> = replaced.map(|limit| limit.name).collect();
+        ensure!(
+            !replaces
+                .iter()
+                .any(|other| other.is_empty() || *other == name),
+            "`replaces` must name other limits"
+        );
+
+        let unit = written.unit.unwrap_or_default();
+        let rate = RateLimit {
+            name,
+            requests_per_unit: written.requests_per_unit.unwrap_or(0),
+            unit: Unit::from_str_name(&unit.to_ascii_uppercase())
+                .unwrap_or_default()
+                .into(),
+        };
+        let allowance = match (written.unlimited == Some(true), Allowance::new(rate)) {
+            (true, None) => None,
+            (true, Some(_)) => bail!("`unlimited` cannot have a `unit`"),
+            (false, None) => {
+                bail!("`unit` must be second, minute, hour, day, week, month or year, not {unit:?}")
+            }
+            (false, Some(plain)) => Some(Allowance {
+                shadow,
+                quota,
+                ..plain
+            }),
+        };
+        Ok(Self {
+            allowance,
+            replaces,
+        })
+    }
+}
+
+impl Allowance {
+    /// `None` if the unit is unknown.
+    pub fn new(rate: RateLimit) -> Option<Self> {
+        const DAY: u32 = 24 * 60 * 60;
+        let window_seconds = match rate.unit() {
+            Unit::Unknown => return None,
+            Unit::Second => 1,
+            Unit::Minute => 60,
+            Unit::Hour => 60 * 60,
+            Unit::Day => DAY,
+            Unit::Week => 7 * DAY,
+            Unit::Month => 30 * DAY,
+            Unit::Year => 365 * DAY,
+        };
+        Some(Self {
+            rate,
+            window_seconds,
+            shadow: false,
+            quota: false,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(files: &[(&str, &str)]) -> Result<Limits> {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            fs::write(folder.path().join(name), text).unwrap();
+        }
+        Limits::load(folder.path())
+    }
+
+    fn refusal(text: &str) -> String {
+        format!("{:#}", load(&[("edge.yaml", text)]).unwrap_err())
+    }
+
+    #[test]
+    fn several_files_may_add_to_one_domain() {
+        let limits = load(&[
+            ("a.yaml", "{domain: edge, descriptors: [{key: a}]}"),
+            ("b.yaml", "{domain: edge, descriptors: [{key: b}]}"),
+            ("c.yaml", "domain: mesh"),
+        ])
+        .unwrap();
+
+        assert_eq!(limits.domains(), 2);
+        assert_eq!(limits.domain("edge").unwrap().rules.len(), 2);
+    }
+
+    #[test]
+    fn a_refusal_names_the_file_and_the_key() {
+        for (descriptors, named) in [
+            ("{key: k, burst: 5}", "burst"),
+            (
+                "{key: k, rate_limit: {unit: day, shadow_mode: true}}",
+                "shadow_mode",
+            ),
+            ("{value: v}", "key"),
+            ("{key: ''}", "`key` is empty"),
+            (
+                "{key: k}, {key: k, value: ''}",
+                "key \"k\": is listed twice",
+            ),
+            (
+                "{key: k, value: v, share_threshold: true}",
+                "share_threshold",
+            ),
+            ("{key: k, rate_limit: {unit: fortnight}}", "fortnight"),
+            ("{key: k, rate_limit: {unit: unknown}}", "`unit`"),
+            ("{key: k, rate_limit: {requests_per_unit: 1}}", "`unit`"),
+            (
+                "{key: k, rate_limit: {unit: day, unlimited: true}}",
+                "unlimited",
+            ),
+            (
+                "{key: k, rate_limit: {unit: day, requests_per_unit: -1}}",
+                "line 1",
+            ),
+            (
+                "{key: k, rate_limit: {unit: day, name: n, replaces: [{name: n}]}}",
+                "replaces",
+            ),
+            (
+                "{key: k, rate_limit: {unit: day, name: n, replaces: [{name: ''}]}}",
+                "replaces",
+            ),
+            (
+                "{key: a, value: b, descriptors: [{key: c, rate_limit: {}}]}",
+                "key \"a\", value \"b\": key \"c\": `unit`",
+            ),
+        ] {
+            let message = refusal(&format!("{{domain: d, descriptors: [{descriptors}]}}"));
+
+            assert!(
+                message.contains("edge.yaml") && message.contains(named),
+                "{message}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_file_needs_exactly_one_domain() {
+        for text in [
+            "",
+            "domain: ''",
+            "descriptors: []",
+            "domain: a\n---\ndomain: b",
+        ] {
+            assert!(refusal(text).contains("edge.yaml"), "{text}");
+        }
+    }
+}
