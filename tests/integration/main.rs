@@ -1,0 +1,6 @@
+//! Tests of the real binary against real Redis servers, a file per topic.
+//!
+//! The Redis is `$TALLYBOX_TEST_REDIS`, or else `valkey-server` or `redis-server` from `PATH`.
+
+#[allow(dead_code, unused_imports, unused_macros)]
+mod support;

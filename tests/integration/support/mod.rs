@@ -1,0 +1,24 @@
+//! Starts the servers that the tests talk to, and checks what they answer.
+
+mod assertions;
+mod child;
+mod client;
+mod deployment;
+mod process;
+mod redis;
+mod scenario;
+mod time;
+mod topology;
+
+pub use self::{
+    assertions::{assert_fails, assert_invalid, assert_past_limit, error_info},
+    child::{Child, Scratch, Signal},
+    client::{Call, Client, Route, status_of},
+    deployment::Deployment,
+    process::{Launch, Tallybox},
+    redis::{Redis, free_port, slot_of},
+    scenario::play,
+    time::{PATIENCE, duration, eventually, eventually_some, in_time, millis, proto, secs},
+    topology::{Backend, SENTINEL_SERVICE, Topology},
+};
+pub(crate) use scenario::{on_every_topology, through_every_route};

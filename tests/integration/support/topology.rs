@@ -1,0 +1,244 @@
+//! Sets of Redis servers: standalone, Sentinel and cluster.
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures_util::future::join_all;
+use redis::Value;
+use tokio::sync::OnceCell;
+
+use super::{Redis, eventually, eventually_some, slot_of};
+
+/// The name under which the Sentinel knows its primary.
+pub const SENTINEL_SERVICE: &str = "main";
+
+const PRIMARIES: usize = 3;
+const SLOTS: usize = 16_384;
+
+/// Milliseconds of silence after which a node counts as failed. Short, for tests of failover.
+const QUICK_FAILURE: &str = "1000";
+/// The same for shared servers, which must not fail over just because the machine is busy.
+const NO_FAILURE: &str = "600000";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Topology {
+    Standalone,
+    Sentinel,
+    Cluster,
+}
+
+/// The Redis servers behind one URL.
+pub struct Backend {
+    pub topology: Topology,
+    /// The servers that hold data: first those that started as primaries, then their replicas.
+    pub nodes: Vec<Redis>,
+    pub sentinel: Option<Redis>,
+}
+
+impl Backend {
+    /// Servers that all tests use at once, each in its own namespace. Leave them as they are.
+    pub async fn shared(topology: Topology) -> Arc<Self> {
+        static SHARED: [OnceCell<Arc<Backend>>; 3] = [const { OnceCell::const_new() }; 3];
+        let start = async || {
+            Arc::new(match topology {
+                Topology::Standalone => Self::standalone(&[]).await,
+                Topology::Sentinel => Self::sentinel_failing_after(NO_FAILURE, &[], "").await,
+                Topology::Cluster => Self::cluster(&["--cluster-node-timeout", NO_FAILURE]).await,
+            })
+        };
+        Arc::clone(SHARED[topology as usize].get_or_init(start).await)
+    }
+
+    /// Servers for one test alone. Each node gets `args`.
+    pub async fn start(topology: Topology, args: &[&str]) -> Self {
+        match topology {
+            Topology::Standalone => Self::standalone(args).await,
+            Topology::Sentinel => Self::sentinel(args, "").await,
+            Topology::Cluster => Self::cluster(args).await,
+        }
+    }
+
+    pub async fn standalone(args: &[&str]) -> Self {
+        let nodes = vec![Redis::start(args).await];
+        Self {
+            topology: Topology::Standalone,
+            nodes,
+            sentinel: None,
+        }
+    }
+
+    /// A primary, a replica, and a Sentinel whose file ends with `sentinel_config`.
+    pub async fn sentinel(args: &[&str], sentinel_config: &str) -> Self {
+        Self::sentinel_failing_after(QUICK_FAILURE, args, sentinel_config).await
+    }
+
+    async fn sentinel_failing_after(silence: &str, args: &[&str], sentinel_config: &str) -> Self {
+        let primary = Redis::start(args).await;
+        let port = primary.port().to_string();
+        let replica = Redis::start(&[args, &["--replicaof", "127.0.0.1", &port]].concat()).await;
+        // A Sentinel asks for the replicas when it starts, and then only every ten seconds.
+        wait_for_sync(&replica).await;
+        let config = format!(
+            "sentinel monitor {SENTINEL_SERVICE} 127.0.0.1 {port} 1\n\
+             sentinel down-after-milliseconds {SENTINEL_SERVICE} {silence}\n\
+             sentinel failover-timeout {SENTINEL_SERVICE} 5000\n\
+             {sentinel_config}\n"
+        );
+        let sentinel = Redis::start_configured(&config, &["--sentinel"]).await;
+        eventually("the Sentinel can promote the replica", async || {
+            can_fail_over(&sentinel).await
+        })
+        .await;
+        Self {
+            topology: Topology::Sentinel,
+            nodes: vec![primary, replica],
+            sentinel: Some(sentinel),
+        }
+    }
+
+    /// Three primaries, with a third of the slots each, in order.
+    pub async fn cluster(args: &[&str]) -> Self {
+        Self::cluster_of(PRIMARIES, args).await
+    }
+
+    /// As [`Self::cluster`], and `nodes[3 + i]` replicates `nodes[i]`.
+    pub async fn cluster_with_replicas(args: &[&str]) -> Self {
+        let cluster = Self::cluster_of(2 * PRIMARIES, args).await;
+        let (primaries, replicas) = cluster.nodes.split_at(PRIMARIES);
+        for (primary, replica) in primaries.iter().zip(replicas) {
+            let id: String = primary.run(("CLUSTER", "MYID")).await;
+            replica.run::<()>(("CLUSTER", "REPLICATE", id)).await;
+        }
+        join_all(replicas.iter().map(wait_for_sync)).await;
+        for node in &cluster.nodes {
+            eventually("every node knows the replicas", async || {
+                let known: String = node.run(("CLUSTER", "NODES")).await;
+                known.matches("slave").count() == PRIMARIES
+            })
+            .await;
+        }
+        cluster
+    }
+
+    async fn cluster_of(size: usize, args: &[&str]) -> Self {
+        let defaults = [
+            "--cluster-enabled",
+            "yes",
+            "--cluster-node-timeout",
+            QUICK_FAILURE,
+        ];
+        let args = [&defaults, args].concat();
+        let nodes = join_all((0..size).map(|_| Redis::start(&args))).await;
+        for (index, node) in nodes.iter().enumerate() {
+            node.run::<()>(("CLUSTER", "SET-CONFIG-EPOCH", index + 1))
+                .await;
+            if index < PRIMARIES {
+                let (first, next) = (SLOTS * index / PRIMARIES, SLOTS * (index + 1) / PRIMARIES);
+                node.run::<()>(("CLUSTER", "ADDSLOTSRANGE", first, next - 1))
+                    .await;
+            }
+            // Introducing every pair is quicker than gossip.
+            for other in &nodes[..index] {
+                let meet = (
+                    "CLUSTER",
+                    "MEET",
+                    "127.0.0.1",
+                    other.port(),
+                    other.bus_port(),
+                );
+                node.run::<()>(meet).await;
+            }
+        }
+        for node in &nodes {
+            eventually("the cluster forms", async || {
+                let info: String = node.run(("CLUSTER", "INFO")).await;
+                let known: String = node.run(("CLUSTER", "NODES")).await;
+                info.contains("cluster_state:ok")
+                    && info.contains(&format!("cluster_slots_ok:{SLOTS}"))
+                    && known.lines().filter(|line| line.contains("master")).count() == size
+            })
+            .await;
+        }
+        Self {
+            topology: Topology::Cluster,
+            nodes,
+            sentinel: None,
+        }
+    }
+
+    /// What to give to `--redis-url`.
+    pub fn url(&self) -> String {
+        match &self.sentinel {
+            Some(sentinel) => format!("redis+sentinel://{}/{SENTINEL_SERVICE}", sentinel.address()),
+            None => self.nodes[0].url(),
+        }
+    }
+
+    /// The running nodes that call themselves a primary now.
+    pub async fn primaries(&self) -> Vec<&Redis> {
+        let mut primaries = Vec::new();
+        for node in self.nodes.iter().filter(|node| node.is_running()) {
+            if node.info("role").await.as_deref() == Some("master") {
+                primaries.push(node);
+            }
+        }
+        primaries
+    }
+
+    /// The primary that holds a stored key now.
+    pub async fn owner(&self, stored_key: impl AsRef<[u8]>) -> &Redis {
+        let port = match self.topology {
+            Topology::Standalone => self.nodes[0].port(),
+            Topology::Sentinel => {
+                let ask = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", SENTINEL_SERVICE);
+                self.sentinel
+                    .as_ref()
+                    .unwrap()
+                    .run::<(String, u16)>(ask)
+                    .await
+                    .1
+            }
+            Topology::Cluster => {
+                let slot = slot_of(stored_key.as_ref());
+                eventually_some("the slot has an owner", async || {
+                    self.port_of_slot(slot).await
+                })
+                .await
+            }
+        };
+        self.nodes.iter().find(|node| node.port() == port).unwrap()
+    }
+
+    async fn port_of_slot(&self, slot: u16) -> Option<u16> {
+        let node = self.nodes.iter().find(|node| node.is_running())?;
+        let ranges: Vec<Vec<Value>> = node.run(("CLUSTER", "SLOTS")).await;
+        ranges.iter().find_map(|range| match &range[..] {
+            [
+                Value::Int(first),
+                Value::Int(last),
+                Value::Array(primary),
+                ..,
+            ] if (*first..=*last).contains(&slot.into()) => {
+                redis::from_redis_value_ref(&primary[1]).ok()
+            }
+            _ => None,
+        })
+    }
+}
+
+async fn wait_for_sync(replica: &Redis) {
+    eventually("the replica is in sync", async || {
+        replica.info("master_link_status").await.as_deref() == Some("up")
+    })
+    .await;
+}
+
+async fn can_fail_over(sentinel: &Redis) -> bool {
+    let ask = ("SENTINEL", "REPLICAS", SENTINEL_SERVICE);
+    match sentinel.try_run::<Vec<HashMap<String, String>>>(ask).await {
+        Ok(replicas) => replicas
+            .iter()
+            .any(|replica| replica["master-link-status"] == "ok"),
+        // A Sentinel that wants a password does not say.
+        Err(error) => error.code() == Some("NOAUTH"),
+    }
+}
