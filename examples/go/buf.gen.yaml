@@ -1,0 +1,18 @@
+version: v2
+clean: true
+inputs:
+  - directory: ../../proto
+    paths: [../../proto/tallybox]
+# Puts the stubs in this module. In your own, change the prefix.
+managed:
+  enabled: true
+  override:
+    - file_option: go_package_prefix
+      value: example/gen
+plugins:
+  - local: [go, tool, protoc-gen-go]
+    out: gen
+    opt: paths=source_relative
+  - local: [go, tool, protoc-gen-go-grpc]
+    out: gen
+    opt: paths=source_relative
