@@ -1,3 +1,5 @@
+#[cfg(feature = "client")]
+pub mod client;
 #[cfg(feature = "server")]
 pub mod envoy;
 pub mod pb;

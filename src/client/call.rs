@@ -1,0 +1,169 @@
+//! The way of every call: a span, a deadline, then attempts on the shared stream or alone.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use opentelemetry::trace::SpanContext;
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Client, Error, ErrorReason, Result,
+    retry::{self, Repeat},
+    rpc::{Counted, Rpc},
+    trace::{CallSpan, TraceParent},
+};
+
+/// A larger request goes alone, so that it does not hold up the small ones on the shared stream.
+const MAX_SHARED_SIZE: usize = 16 * 1024;
+
+/// As good as no timeout, and small enough for a clock and a `grpc-timeout` header.
+const MAX_TIMEOUT: Duration = Duration::from_hours(365 * 24);
+
+/// A request `R` that is not yet sent, and whose answer is a `T`.
+///
+/// Set its options, then await it or add it to a [`Batch`](super::Batch) or a
+/// [`Transaction`](super::Transaction). Where a `Future` is required, call `into_future`.
+#[must_use = "a call does nothing until it is awaited"]
+pub struct Call<'a, R: Rpc, T> {
+    client: &'a Client,
+    pub(super) request: R,
+    pub(super) answer: fn(R::Response) -> T,
+    pub(super) timeout: Duration,
+    /// Keeps the call off the shared stream.
+    pub(super) alone: bool,
+    pub(super) repeat: Repeat,
+    request_id: Option<fn(&mut R) -> &mut String>,
+}
+
+impl Client {
+    /// A call that must not run twice.
+    pub(super) fn write<R: Rpc, T>(
+        &self,
+        request: R,
+        answer: fn(R::Response) -> T,
+    ) -> Call<'_, R, T> {
+        Call {
+            client: self,
+            request,
+            answer,
+            timeout: self.0.timeout,
+            alone: false,
+            repeat: Repeat::Harmful,
+            request_id: None,
+        }
+    }
+
+    /// A call that does no harm if it runs twice.
+    pub(super) fn read<R: Rpc, T>(
+        &self,
+        request: R,
+        answer: fn(R::Response) -> T,
+    ) -> Call<'_, R, T> {
+        Call {
+            repeat: Repeat::Harmless,
+            ..self.write(request, answer)
+        }
+    }
+
+    /// A write that a `request_id` makes safe to retry.
+    pub(super) fn count<R: Counted, T>(
+        &self,
+        request: R,
+        answer: fn(R::Response) -> T,
+    ) -> Call<'_, R, T> {
+        Call {
+            request_id: Some(R::request_id),
+            ..self.write(request, answer)
+        }
+    }
+}
+
+impl<R: Counted, T> Call<'_, R, T> {
+    /// Names this call, so that making it again, from any process, counts nothing and returns the
+    /// first answer. Without this, the client makes up an id for its own retries.
+    pub fn request_id(mut self, id: impl Into<String>) -> Self {
+        *self.request.request_id() = id.into();
+        self
+    }
+}
+
+impl<R: Rpc, T> Call<'_, R, T> {
+    /// How long this call may take, instead of the client's timeout.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    async fn run(mut self) -> Result<T> {
+        self.identify();
+        let span = CallSpan::start(R::PATH);
+        let deadline = Instant::now() + self.timeout.min(MAX_TIMEOUT);
+        let result = timeout_at(deadline, self.attempts(span.context(), deadline)).await;
+        let result = result.unwrap_or_else(|_| Err(Error::deadline_passed()));
+        span.finish(result.as_ref().err());
+        result.map(self.answer)
+    }
+
+    /// Gives a counting call the id that its retries need.
+    fn identify(&mut self) {
+        let (Some(request_id), Repeat::Harmful) = (self.request_id, self.repeat) else {
+            return;
+        };
+        let id = request_id(&mut self.request);
+        if !id.is_empty() {
+            self.repeat = Repeat::Harmless;
+        } else if self.client.0.retries > 0 {
+            *id = format!("{:032x}", rand::random::<u128>());
+            self.repeat = Repeat::HarmlessHere;
+        }
+    }
+
+    // The rarer paths are boxed here and in `attempt`, which keeps the common future small.
+    async fn attempts(&self, trace: &SpanContext, deadline: Instant) -> Result<R::Response> {
+        let attempt = || self.attempt(trace, deadline);
+        match attempt().await {
+            Ok(response) => Ok(response),
+            Err(error) => {
+                let retries = self.client.0.retries;
+                Box::pin(retry::after(error, self.repeat, retries, deadline, attempt)).await
+            }
+        }
+    }
+
+    async fn attempt(&self, trace: &SpanContext, deadline: Instant) -> Result<R::Response> {
+        if let Some(result) = self.attempt_shared(trace).await {
+            return result;
+        }
+        Box::pin(
+            self.client
+                .0
+                .connection
+                .unary(self.request.clone(), trace, deadline),
+        )
+        .await
+    }
+
+    /// `None` if the call has changed nothing, and has to go alone.
+    async fn attempt_shared(&self, trace: &SpanContext) -> Option<Result<R::Response>> {
+        let (pipeline, sharing) = (self.client.0.pipeline.as_ref()?, R::SHARING?);
+        if self.alone || self.request.encoded_len() > MAX_SHARED_SIZE {
+            return None;
+        }
+        let operation = (sharing.pack)(self.request.clone());
+        let result = pipeline.send(operation, TraceParent::of(trace)).await?;
+        match result.and_then(sharing.unpack) {
+            // The operations of a message share one reply limit, which others may have used up.
+            Err(error) if error.reason() == ErrorReason::ReplyTooLarge => None,
+            result => Some(result),
+        }
+    }
+}
+
+impl<'a, R: Rpc, T: 'a> IntoFuture for Call<'a, R, T> {
+    type Output = Result<T>;
+    type IntoFuture = BoxFuture<'a, Result<T>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.run())
+    }
+}
