@@ -1,6 +1,6 @@
 //! A client that sends any operation by any route.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use futures_util::future::BoxFuture;
 use tallybox::pb::{
@@ -79,9 +79,48 @@ impl Client {
     pub async fn run(&self, operation: pb::Operation) -> Result<AnyResponse, Status> {
         let results = self.run_all(vec![operation]).await?;
         let [result] = results.try_into().expect("one result per operation");
-        match result.response.expect("a result is never empty") {
-            AnyResponse::Error(error) => Err(status_of(error)),
-            response => Ok(response),
+        outcome(result)
+    }
+
+    /// What becomes of each operation, where the call as a whole must succeed.
+    pub async fn outcomes(
+        &self,
+        operations: Vec<pb::Operation>,
+    ) -> Vec<Result<AnyResponse, Status>> {
+        let count = operations.len();
+        let mut outcomes = Vec::new();
+        if self.route == Route::Unary {
+            for operation in operations {
+                outcomes.push(self.run(operation).await);
+            }
+        } else {
+            outcomes.extend(
+                self.run_all(operations)
+                    .await
+                    .unwrap()
+                    .into_iter()
+                    .map(outcome),
+            );
+        }
+        assert_eq!(outcomes.len(), count, "one result per operation");
+        outcomes
+    }
+
+    /// Every key that Scan lists under `prefix`, sorted.
+    pub async fn list(&self, prefix: &str) -> Vec<String> {
+        let (mut request, mut keys) = (super::requests::scan(prefix), BTreeSet::new());
+        loop {
+            let page = self
+                .grpc()
+                .scan(request.clone())
+                .await
+                .unwrap()
+                .into_inner();
+            keys.extend(page.keys);
+            if page.next_page_token.is_empty() {
+                return keys.into_iter().collect();
+            }
+            request.page_token = page.next_page_token;
         }
     }
 
@@ -147,6 +186,13 @@ impl Interceptor for Headers {
             .as_mut()
             .extend(self.0.clone().into_headers());
         Ok(request)
+    }
+}
+
+fn outcome(result: pb::OperationResult) -> Result<AnyResponse, Status> {
+    match result.response.expect("a result is never empty") {
+        AnyResponse::Error(error) => Err(status_of(error)),
+        response => Ok(response),
     }
 }
 

@@ -30,6 +30,11 @@ impl Deployment {
         Self::start(Backend::shared(topology).await, Tallybox::launch()).await
     }
 
+    /// A new Tallybox on Redis servers of its own, which the test may change.
+    pub async fn private(topology: Topology) -> Self {
+        Self::start(Backend::start(topology, &[]).await, Tallybox::launch()).await
+    }
+
     /// Adds `--redis-url` and `--namespace` to `launch`, and starts it.
     pub async fn start(backend: impl Into<Arc<Backend>>, launch: Launch) -> Self {
         let (backend, namespace) = (backend.into(), unused_namespace());

@@ -1,12 +1,16 @@
 //! Starts the servers that the tests talk to, and checks what they answer.
 
 mod assertions;
+pub mod catalog;
 mod child;
 mod client;
 mod deployment;
 mod process;
 mod redis;
+pub mod requests;
 mod scenario;
+mod stored;
+mod subscriber;
 mod time;
 mod topology;
 
@@ -18,7 +22,11 @@ pub use self::{
     process::{Launch, Tallybox},
     redis::{Redis, free_port, slot_of},
     scenario::play,
-    time::{PATIENCE, duration, eventually, eventually_some, in_time, millis, proto, secs},
+    stored::assert_about,
+    subscriber::{GAP, Subscriber, message},
+    time::{
+        DAY, HOUR, PATIENCE, duration, eventually, eventually_some, in_time, millis, proto, secs,
+    },
     topology::{Backend, SENTINEL_SERVICE, Topology},
 };
 pub(crate) use scenario::{on_every_topology, through_every_route};

@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 /// How long a test waits for something that must happen. Only a failing test spends it all.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+pub const HOUR: Duration = secs(3_600);
+pub const DAY: Duration = secs(86_400);
+
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub const fn secs(seconds: u64) -> Duration {
