@@ -56,6 +56,10 @@ impl Client {
         self.with_header("tallybox-namespace", namespace)
     }
 
+    pub fn with_token(self, token: &str) -> Self {
+        self.with_header("authorization", &format!("Bearer {token}"))
+    }
+
     pub fn through(self, route: Route) -> Self {
         Self { route, ..self }
     }

@@ -35,6 +35,11 @@ impl Deployment {
         Self::start(Backend::start(topology, &[]).await, Tallybox::launch()).await
     }
 
+    /// As [`Self::standalone`], with other settings.
+    pub async fn on_shared_redis(launch: Launch) -> Self {
+        Self::start(Backend::shared(Topology::Standalone).await, launch).await
+    }
+
     /// Adds `--redis-url` and `--namespace` to `launch`, and starts it.
     pub async fn start(backend: impl Into<Arc<Backend>>, launch: Launch) -> Self {
         let (backend, namespace) = (backend.into(), unused_namespace());

@@ -4,7 +4,13 @@ mod assertions;
 pub mod catalog;
 mod child;
 mod client;
+mod collector;
 mod deployment;
+mod health;
+mod holding;
+mod peer;
+mod pipeline;
+mod pki;
 mod process;
 mod redis;
 pub mod requests;
@@ -18,8 +24,13 @@ pub use self::{
     assertions::{assert_fails, assert_invalid, assert_past_limit, error_info},
     child::{Child, Scratch, Signal},
     client::{Call, Client, Route, status_of},
+    collector::Collector,
     deployment::Deployment,
-    process::{Launch, Tallybox},
+    health::{HealthWatch, ServingStatus, check_health},
+    peer::{Answer, Peer, framed},
+    pipeline::Pipeline,
+    pki::{Authority, Issued},
+    process::{Launch, Tallybox, client_table},
     redis::{Redis, free_port, slot_of},
     scenario::play,
     stored::assert_about,

@@ -28,6 +28,7 @@ pub struct Launch {
     flags: Vec<(String, OsString)>,
     env: Vec<(String, OsString)>,
     config: Option<String>,
+    preamble: Option<String>,
 }
 
 impl Launch {
@@ -68,10 +69,20 @@ impl Launch {
         self
     }
 
+    /// Has a shell run `command`, such as `ulimit`, and then become the process.
+    pub fn after_shell(mut self, command: &str) -> Self {
+        self.preamble = Some(format!(r#"{command} && exec "$0" "$@""#));
+        self
+    }
+
     /// Starts the process without waiting for it.
     pub fn spawn(&self) -> Tallybox {
         let home = Scratch::new();
         let mut command = Command::new(BINARY);
+        if let Some(preamble) = &self.preamble {
+            command = Command::new("sh");
+            command.args(["-c", preamble, BINARY]);
+        }
         command
             .current_dir(home.path())
             .env_clear()
@@ -119,6 +130,14 @@ impl Launch {
         assert!(!output.contains("panicked"), "{output}");
         output
     }
+}
+
+/// One `[[clients]]` table of a configuration file.
+pub fn client_table(name: &str, token: &str, namespaces: &[&str], access: &str) -> String {
+    format!(
+        "[[clients]]\nname = '{name}'\ntoken = '{token}'\n\
+         namespaces = {namespaces:?}\naccess = '{access}'\n"
+    )
 }
 
 /// A running process. Dropping it kills it, and shows its log if the test is failing.

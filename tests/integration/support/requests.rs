@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tallybox::pb::*;
 
-use super::proto;
+use super::{HOUR, proto};
 
 pub fn bytes(text: &str) -> Bytes {
     Bytes::copy_from_slice(text.as_bytes())
@@ -94,6 +94,9 @@ constructors! {
     hdel(key: &str, fields: &[&str]) -> HDelRequest { key: key, fields: strings(fields) }
 
     get_or_lease(key: &str) -> GetOrLeaseRequest { key: key, wait: proto(Duration::ZERO) }
+    patient_lease(key: &str) -> GetOrLeaseRequest {
+        key: key, wait: proto(HOUR), lease_ttl: proto(HOUR)
+    }
     fill(key: &str, lease: &str, value: &str) -> FillRequest {
         key: key, lease: lease, value: bytes(value)
     }

@@ -1,7 +1,7 @@
 //! The reading end of a Subscribe stream.
 
 use tallybox::pb::{self, subscribe_response::Event};
-use tonic::Streaming;
+use tonic::{Status, Streaming};
 
 use super::{Client, in_time, requests::bytes};
 
@@ -28,11 +28,11 @@ impl Subscriber {
     }
 
     pub async fn next(&mut self) -> Event {
-        let response = in_time("the next event", self.0.message()).await;
-        response
-            .unwrap()
-            .expect("the stream stays open")
-            .event
-            .unwrap()
+        self.try_next().await.unwrap()
+    }
+
+    pub async fn try_next(&mut self) -> Result<Event, Status> {
+        let response = in_time("the next event", self.0.message()).await?;
+        Ok(response.expect("the stream stays open").event.unwrap())
     }
 }

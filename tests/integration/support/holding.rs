@@ -1,0 +1,27 @@
+//! Keeping a call in flight for as long as a test needs.
+
+use super::{Backend, Deployment, Launch, eventually};
+
+impl Deployment {
+    /// A deployment whose Redis answers reads and pings, but holds every write until released.
+    pub async fn holding_writes(launch: Launch) -> Self {
+        let launch = launch.flag("--redis-timeout", "1h");
+        let deployment = Self::start(Backend::standalone(&[]).await, launch).await;
+        deployment.backend.nodes[0]
+            .run::<()>(("CLIENT", "PAUSE", 3_600_000, "WRITE"))
+            .await;
+        deployment
+    }
+
+    pub async fn wait_for_held_write(&self) {
+        let blocked = async || self.backend.nodes[0].info("blocked_clients").await;
+        eventually("Redis holds a write", async || {
+            blocked().await.is_some_and(|count| count != "0")
+        })
+        .await;
+    }
+
+    pub async fn release_writes(&self) {
+        self.backend.nodes[0].run::<()>(("CLIENT", "UNPAUSE")).await;
+    }
+}
