@@ -16,7 +16,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Source info carries the comments that reflection serves.
     compiler.include_source_info(true).include_imports(true);
     compiler.open_files(ROOTS)?;
-    fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    fs::write(
+        out.join("descriptors.bin"),
+        compiler.encode_file_descriptor_set(),
+    )?;
 
     tonic_prost_build::configure()
         .build_server(false)

@@ -1,5 +1,52 @@
+//! Tallybox is a gRPC cache-and-counter service in front of Redis or Valkey.
+//!
+//! To call it from Rust, see [`client`], and turn off the default features but `client`. The rest
+//! of this crate is the server. A request flows down these rows, and a module imports only from
+//! the rows below its own:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `cli` | Flags, variables and the settings file; signals |
+//! | `server` | Listeners, workers, connections, reloading and shutdown |
+//! | `rpc` | gRPC in and out |
+//! | `engine` | Permission, admission, records; scans, lease waits and subscriptions |
+//! | `ops`, `envoy` | What each operation means, with no I/O |
+//! | `backend` | Redis in any topology: routing, order, retries and failover |
+//! | `auth`, `capacity`, `command`, `telemetry` | Clients, memory bounds, commands as data, records |
+//! | `config`, `namespace`, `slot`, `error`, [`pb`] | What everything else is made of |
+
 #[cfg(feature = "client")]
 pub mod client;
-#[cfg(feature = "server")]
-pub mod envoy;
 pub mod pb;
+
+#[cfg(feature = "server")]
+mod auth;
+#[cfg(feature = "server")]
+mod backend;
+#[cfg(feature = "server")]
+mod capacity;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "server")]
+mod command;
+#[cfg(feature = "server")]
+mod config;
+#[cfg(feature = "server")]
+mod engine;
+#[cfg(feature = "server")]
+mod envoy;
+#[cfg(feature = "server")]
+mod error;
+#[cfg(feature = "server")]
+mod namespace;
+#[cfg(feature = "server")]
+mod ops;
+#[cfg(feature = "server")]
+mod rpc;
+#[cfg(feature = "server")]
+mod server;
+#[cfg(feature = "server")]
+mod slot;
+#[cfg(feature = "server")]
+mod telemetry;

@@ -1,0 +1,193 @@
+//! Runs commands to their end: routed, in order, within bounds, and repeated only where safe.
+//!
+//! An exchange goes in rounds. Each round picks the commands that may be sent now (`dispatch`),
+//! makes one trip to each node concerned, and then finishes each command or keeps it for another
+//! round (`settle`), after a pause if Redis asked for patience (`retry`).
+
+mod dispatch;
+mod retry;
+mod settle;
+
+use std::{hash::BuildHasher, ops::Range, sync::Arc};
+
+use foldhash::fast::FixedState;
+use opentelemetry::trace::SpanContext;
+use tokio::time::Instant;
+
+use self::retry::Retries;
+use super::{
+    Backends,
+    node::Node,
+    sizing::{Form, Sizing},
+};
+use crate::{
+    capacity::{Account, Charge},
+    command::{Command, Effect, Reply},
+    error::{Error, Result},
+    telemetry::traces::Traces,
+};
+
+/// Room for what a reply holds besides its results, such as a Pipeline message's id.
+const ENVELOPE: usize = 16;
+
+/// On whose behalf commands are run.
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub backends: &'a Backends,
+    pub traces: Option<&'a Traces>,
+    pub account: &'a Arc<Account>,
+    pub worker: usize,
+    pub deadline: Option<Instant>,
+}
+
+pub struct Exchange<'a> {
+    caller: Caller<'a>,
+    steps: Vec<Step>,
+    groups: Vec<Group>,
+    /// Every step before this one is finished.
+    finished: usize,
+    writes: bool,
+    retries: Retries,
+    charge: Charge,
+}
+
+/// The commands whose results go into one gRPC reply.
+struct Group {
+    steps: Range<usize>,
+    /// What stored data may still take of that reply.
+    room: usize,
+    crowded: bool,
+    span: Option<Box<SpanContext>>,
+}
+
+struct Step {
+    command: Command,
+    group: usize,
+    sizing: Sizing,
+    /// How it was last sent.
+    form: Form,
+    /// Present only once something has gone wrong.
+    history: Option<Box<History>>,
+    result: Option<Result<Reply>>,
+}
+
+#[derive(Default)]
+struct History {
+    /// The node to go to next, whatever the slot map says, and whether with ASKING.
+    redirect: Option<(Arc<Node>, bool)>,
+    script_missing: bool,
+    /// The deployment that may have applied this write, and so the only one it may go to again.
+    bound_to: Option<usize>,
+}
+
+impl Step {
+    fn writes(&self) -> bool {
+        self.command.effect != Effect::Read
+    }
+
+    /// A collision only orders two commands that did not need it.
+    fn key_hash(&self) -> u64 {
+        FixedState::default().hash_one(self.command.key.as_bytes())
+    }
+}
+
+impl<'a> Exchange<'a> {
+    pub fn new(caller: Caller<'a>) -> Self {
+        let charge = caller.account.charge();
+        Self {
+            caller,
+            steps: Vec::new(),
+            groups: Vec::new(),
+            finished: 0,
+            writes: false,
+            retries: Retries::default(),
+            charge,
+        }
+    }
+
+    /// Adds the commands of one reply, and returns their group's number. Of the commands on one
+    /// key, in any group, those that succeed apply in the order in which they were added.
+    ///
+    /// `taken` is how much of the reply is already spoken for.
+    pub fn add(
+        &mut self,
+        commands: impl IntoIterator<Item = Command>,
+        taken: usize,
+        span: Option<&SpanContext>,
+    ) -> Result<usize> {
+        let (group, first) = (self.groups.len(), self.steps.len());
+        let step = |command| Step {
+            command,
+            group,
+            sizing: Sizing::default(),
+            form: Form::default(),
+            history: None,
+            result: None,
+        };
+        self.steps.extend(commands.into_iter().map(step));
+
+        let added = &self.steps[first..];
+        let overhead: usize = added.iter().map(|step| step.command.overhead).sum();
+        let Some(room) = self
+            .caller
+            .backends
+            .settings
+            .limits
+            .max_reply_size
+            .checked_sub(ENVELOPE + taken + overhead)
+        else {
+            self.steps.truncate(first);
+            return Err(Error::ReplyTooLarge);
+        };
+        self.writes |= added.iter().any(Step::writes);
+        self.groups.push(Group {
+            steps: first..self.steps.len(),
+            room,
+            crowded: false,
+            span: span.cloned().map(Box::new),
+        });
+        Ok(group)
+    }
+
+    /// How many commands were added.
+    pub fn commands(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn is_finished(&self, group: usize) -> bool {
+        self.finished >= self.groups[group].steps.end
+    }
+
+    /// Runs rounds until a group, and every group before it, is finished.
+    pub async fn finish(&mut self, group: usize) {
+        while !self.is_finished(group) {
+            self.retries.pause().await;
+            let round = self.dispatch();
+            self.settle(round).await;
+            self.finished += self.steps[self.finished..]
+                .iter()
+                .take_while(|step| step.result.is_some())
+                .count();
+        }
+    }
+
+    /// Takes a finished group's results: one for each command that is not preparatory.
+    pub fn results(&mut self, group: usize) -> impl Iterator<Item = Result<Reply>> {
+        // From here on the replies are counted as part of the response that carries them.
+        self.charge.clear();
+        let mut unprepared = None;
+        self.steps[self.groups[group].steps.clone()]
+            .iter_mut()
+            .filter_map(move |step| {
+                let result = step.result.take()?;
+                if step.command.preparatory {
+                    unprepared = result.err();
+                    return None;
+                }
+                Some(match (unprepared.take(), result) {
+                    (Some(error), Ok(_)) => Err(error),
+                    (_, result) => result,
+                })
+            })
+    }
+}

@@ -1,0 +1,306 @@
+//! Redis commands as data: their arguments, their key, and what it takes to run them safely.
+
+mod reply;
+mod script;
+
+use std::{iter, time::Duration};
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+pub use self::{
+    reply::{ITEM_OVERHEAD, Reply, refusal},
+    script::Script,
+};
+use crate::namespace::{Helper, Key};
+
+/// What a result takes in a gRPC reply, stored data aside; an error with no message fits too.
+pub const RESULT_OVERHEAD: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub verb: Verb,
+    /// Decides the node, and which commands must keep their order. Redis sees it only if `keyed`.
+    pub key: Key,
+    keyed: bool,
+    /// Further keys that Redis is given, all in the slot of `key`.
+    more_keys: Vec<Key>,
+    pub args: Vec<Arg>,
+    pub effect: Effect,
+    pub yields: Yields,
+    /// Whether it only clears the way for the next command, which must not run before it.
+    pub preparatory: bool,
+    /// The most that its result takes in a gRPC reply, stored data aside.
+    pub overhead: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    Plain(&'static str),
+    Script(Script),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Effect {
+    Read,
+    /// A write that recognises its own repeat.
+    Deduplicated,
+    Write,
+}
+
+/// How much stored data a command returns, which decides how its reply is kept within bounds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Yields {
+    Nothing,
+    /// The string at the key, as `GET` gives it.
+    Value,
+    /// A script whose last argument is an allowance in bytes. If its reply would pass that, it
+    /// changes nothing and fails with `OVERSIZE <bytes needed, at least>`.
+    Measured,
+    /// As `Measured`, but the data is gone from Redis, so the reply must not be dropped.
+    Removed,
+    /// A script that gets the whole reply as its allowance, and shares it out itself.
+    Rationed,
+}
+
+impl Command {
+    pub fn read(verb: impl Into<Verb>, key: Key) -> Self {
+        Self {
+            verb: verb.into(),
+            key,
+            keyed: true,
+            more_keys: Vec::new(),
+            args: Vec::new(),
+            effect: Effect::Read,
+            yields: Yields::Nothing,
+            preparatory: false,
+            overhead: RESULT_OVERHEAD,
+        }
+    }
+
+    pub fn write(verb: impl Into<Verb>, key: Key) -> Self {
+        Self::read(verb, key).effect(Effect::Write)
+    }
+
+    pub fn get(key: Key) -> Self {
+        Self::read("GET", key).yields(Yields::Value)
+    }
+
+    pub fn arg(mut self, arg: impl Into<Arg>) -> Self {
+        self.args.push(arg.into());
+        self
+    }
+
+    pub fn args<A: Into<Arg>>(mut self, args: impl IntoIterator<Item = A>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Gives Redis these keys after its own.
+    pub fn with_keys(mut self, keys: impl IntoIterator<Item = Key>) -> Self {
+        self.more_keys.extend(keys);
+        self
+    }
+
+    /// Gives Redis these keys instead of its own, which still decides the node and the order.
+    pub fn on_keys(mut self, keys: impl IntoIterator<Item = Key>) -> Self {
+        self.keyed = false;
+        self.with_keys(keys)
+    }
+
+    pub fn effect(mut self, effect: Effect) -> Self {
+        self.effect = effect;
+        self
+    }
+
+    pub fn yields(mut self, yields: Yields) -> Self {
+        self.yields = yields;
+        self
+    }
+
+    pub fn preparatory(mut self) -> Self {
+        self.preparatory = true;
+        self.without_overhead()
+    }
+
+    pub fn more_overhead(mut self, bytes: usize) -> Self {
+        self.overhead += bytes;
+        self
+    }
+
+    /// For a command whose result no caller sees.
+    pub fn without_overhead(mut self) -> Self {
+        self.overhead = 0;
+        self
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.keyed
+            .then_some(&self.key)
+            .into_iter()
+            .chain(&self.more_keys)
+    }
+
+    pub fn key_count(&self) -> usize {
+        usize::from(self.keyed) + self.more_keys.len()
+    }
+
+    /// About how many bytes it takes to send.
+    pub fn size(&self) -> usize {
+        let keys = self.keys().map(|key| key.as_bytes().len());
+        keys.chain(self.args.iter().map(Arg::size)).sum()
+    }
+
+    /// Makes `inner` part of this script's input, in the form that `dispatch.lua` reads.
+    pub fn nest(self, inner: Command) -> Self {
+        let name = inner.verb.name();
+        let counts = [inner.key_count(), inner.args.len()];
+        let keys = inner
+            .keyed
+            .then_some(inner.key)
+            .into_iter()
+            .chain(inner.more_keys);
+        self.with_keys(keys).arg(name).args(counts).args(inner.args)
+    }
+
+    /// Makes a repeat of `request_id` on this key return the first reply and change nothing.
+    pub fn once(self, request_id: &str, retention: Duration) -> Self {
+        let id = digest([self.key.as_bytes(), request_id.as_bytes()].map(Arg::copy));
+        let keys = self.keys().map(|key| Arg::copy(key.as_bytes()));
+        let request = digest(
+            iter::once(self.verb.name().into())
+                .chain(keys)
+                .chain(self.args.iter().cloned()),
+        );
+
+        let record = self.key.helper(Helper::RequestId, &id[..16]);
+        Self {
+            overhead: self.overhead,
+            ..Self::read(Script::Once, self.key.clone())
+        }
+        .effect(Effect::Deduplicated)
+        .on_keys([record])
+        .arg(Arg::copy(&request[..8]))
+        .arg(retention)
+        .nest(self)
+    }
+}
+
+/// Most operations are one command.
+impl IntoIterator for Command {
+    type Item = Command;
+    type IntoIter = iter::Once<Command>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        iter::once(self)
+    }
+}
+
+fn digest(parts: impl IntoIterator<Item = Arg>) -> [u8; 32] {
+    let mut digest = Sha256::new();
+    for part in parts {
+        part.with_bytes(|bytes| {
+            digest.update((bytes.len() as u64).to_le_bytes());
+            digest.update(bytes);
+        });
+    }
+    digest.finalize().into()
+}
+
+impl Verb {
+    /// A command's name in upper case, or a script's in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain(name) => name,
+            Self::Script(script) => script.name(),
+        }
+    }
+}
+
+impl From<&'static str> for Verb {
+    fn from(name: &'static str) -> Self {
+        Self::Plain(name)
+    }
+}
+
+impl From<Script> for Verb {
+    fn from(script: Script) -> Self {
+        Self::Script(script)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Arg {
+    Bytes(Bytes),
+    Integer(i64),
+}
+
+impl Arg {
+    pub fn copy(bytes: impl AsRef<[u8]>) -> Self {
+        Self::Bytes(Bytes::copy_from_slice(bytes.as_ref()))
+    }
+
+    pub fn with_bytes<T>(&self, take: impl FnOnce(&[u8]) -> T) -> T {
+        match self {
+            Self::Bytes(bytes) => take(bytes),
+            Self::Integer(integer) => take(itoa::Buffer::new().format(*integer).as_bytes()),
+        }
+    }
+
+    fn size(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Integer(_) => 20,
+        }
+    }
+}
+
+impl From<Bytes> for Arg {
+    fn from(bytes: Bytes) -> Self {
+        Self::Bytes(bytes)
+    }
+}
+
+impl From<&'static str> for Arg {
+    fn from(word: &'static str) -> Self {
+        Self::Bytes(word.into())
+    }
+}
+
+impl From<String> for Arg {
+    fn from(text: String) -> Self {
+        Self::Bytes(text.into())
+    }
+}
+
+impl From<i64> for Arg {
+    fn from(integer: i64) -> Self {
+        Self::Integer(integer)
+    }
+}
+
+impl From<usize> for Arg {
+    fn from(count: usize) -> Self {
+        Self::Integer(count as i64)
+    }
+}
+
+impl From<bool> for Arg {
+    fn from(flag: bool) -> Self {
+        Self::Integer(flag.into())
+    }
+}
+
+/// The shortest text that reads back as the same score.
+impl From<f64> for Arg {
+    fn from(score: f64) -> Self {
+        format!("{score:?}").into()
+    }
+}
+
+/// In milliseconds, rounded up so that nothing meant to live briefly gets a TTL of zero.
+impl From<Duration> for Arg {
+    fn from(duration: Duration) -> Self {
+        Self::Integer(duration.as_nanos().div_ceil(1_000_000) as i64)
+    }
+}

@@ -1,0 +1,148 @@
+//! Redis's replies, read as the types that operations expect.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use redis::{ServerError, Value};
+
+use crate::error::{Error, Result};
+
+/// Counted for each string of a reply besides its bytes, to cover protobuf's tags and lengths.
+/// The scripts that measure their replies count the same.
+pub const ITEM_OVERHEAD: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Reply(Value);
+
+impl Reply {
+    pub fn new(value: Value) -> Result<Self> {
+        match value {
+            Value::ServerError(error) => Err(refusal(&error)),
+            value => Ok(Self(value)),
+        }
+    }
+
+    pub fn is_nil(&self) -> bool {
+        matches!(self.0, Value::Nil)
+    }
+
+    /// Whether a write took place: `OK` or a positive count, against nil or zero.
+    pub fn applied(&self) -> bool {
+        !matches!(self.0, Value::Nil | Value::Int(0))
+    }
+
+    /// Scripts return integers past 2^53 as text, because Lua's numbers would round them.
+    pub fn integer(&self) -> Result<i64> {
+        match &self.0 {
+            Value::Int(integer) => Ok(*integer),
+            Value::BulkString(text) => {
+                let integer: i64 = parse(text).ok_or(Error::NotAnInteger)?;
+                // Redis counts on "7" alone, not on "+7" or "07".
+                let canonical = itoa::Buffer::new().format(integer).as_bytes() == text;
+                canonical.then_some(integer).ok_or(Error::NotAnInteger)
+            }
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub fn float(&self) -> Result<f64> {
+        match &self.0 {
+            Value::Double(float) => Ok(*float),
+            Value::BulkString(text) => parse(text).ok_or_else(unexpected),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// A number of milliseconds; `None` for the negative ones that `PTTL` uses as signals.
+    pub fn duration(&self) -> Result<Option<Duration>> {
+        Ok(self.integer()?.try_into().ok().map(Duration::from_millis))
+    }
+
+    pub fn vec(self) -> Result<Vec<u8>> {
+        match self.0 {
+            Value::BulkString(bytes) => Ok(bytes),
+            Value::SimpleString(text) | Value::VerbatimString { text, .. } => Ok(text.into()),
+            Value::Nil => Ok(Vec::new()),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Empty for nil.
+    pub fn bytes(self) -> Result<Bytes> {
+        self.vec().map(Bytes::from)
+    }
+
+    /// `what` names the string, should it not be UTF-8.
+    pub fn text(self, what: &'static str) -> Result<String> {
+        String::from_utf8(self.vec()?).map_err(|_| Error::NotUtf8(what))
+    }
+
+    /// The items of an array, each of which may be an error of its own.
+    pub fn items(self) -> Result<impl ExactSizeIterator<Item = Result<Reply>>> {
+        match self.0 {
+            Value::Array(items) => Ok(items.into_iter().map(Self::new)),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// The first `N` items of an array.
+    pub fn fields<const N: usize>(self) -> Result<[Reply; N]> {
+        let mut items = self.items()?;
+        let mut fields = std::array::from_fn(|_| Self::default());
+        for field in &mut fields {
+            *field = items.next().ok_or_else(unexpected)??;
+        }
+        Ok(fields)
+    }
+
+    /// A flat array, two items at a time.
+    pub fn pairs(self) -> Result<impl Iterator<Item = Result<(Reply, Reply)>>> {
+        let mut items = self.items()?;
+        let pairs = 0..items.len() / 2;
+        let mut next = move || items.next().ok_or_else(unexpected)?;
+        Ok(pairs.map(move |_| Ok((next()?, next()?))))
+    }
+
+    /// The most that the stored data in it takes in a gRPC reply.
+    pub fn size(&self) -> usize {
+        fn size(value: &Value) -> usize {
+            match value {
+                Value::BulkString(bytes) => bytes.len() + ITEM_OVERHEAD,
+                Value::Array(items) => items.iter().map(size).sum(),
+                _ => 0,
+            }
+        }
+        size(&self.0)
+    }
+}
+
+fn parse<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
+fn unexpected() -> Error {
+    Error::RedisRefused("its reply was not of the expected form".into())
+}
+
+/// What an error reply means for the caller.
+pub fn refusal(error: &ServerError) -> Error {
+    let details = error.details().unwrap_or_default();
+    // Redis appends " script: <digest>, on <line>" to an error raised inside a script.
+    let details = details.split(" script: ").next().unwrap_or_default();
+    let described = || format!("{} {details:.200}", error.code()).into();
+    match error.code() {
+        "WRONGTYPE" => Error::WrongType,
+        "OOM" => Error::RedisOutOfMemory,
+        "OVERSIZE" => Error::ReplyTooLarge,
+        "REUSED" => Error::RequestIdReused,
+        "CROSSSLOT" => Error::CrossSlot,
+        "ERR" if details.contains("not an integer") => Error::NotAnInteger,
+        "ERR" if details.contains("would overflow") => Error::CounterOverflow,
+        // Redis says each of these before it changes anything, and none is the caller's doing.
+        "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "LOADING" | "READONLY" | "NOSCRIPT"
+        | "MASTERDOWN" | "BUSY" | "NOREPLICAS" | "MISCONF" | "NOAUTH" | "WRONGPASS" => {
+            Error::RedisUnavailable(described())
+        }
+        _ => Error::RedisRefused(described()),
+    }
+}

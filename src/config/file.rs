@@ -1,0 +1,129 @@
+//! The TOML file: scalar settings, and the tables that have no flag.
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use secrecy::SecretString;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+
+use super::parse;
+use crate::namespace::Namespace;
+
+#[derive(Default)]
+pub struct File {
+    /// Each scalar setting by name, spelled as it would be after its flag.
+    pub scalars: Vec<(String, String)>,
+    pub namespaces: HashMap<Namespace, NamespaceTable>,
+    pub clients: Vec<ClientTable>,
+    pub backends: Vec<BackendTable>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamespaceTable {
+    #[serde(default, deserialize_with = "optional_duration")]
+    pub default_ttl: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClientTable {
+    pub name: String,
+    #[serde(default, deserialize_with = "optional_secret")]
+    pub token: Option<SecretString>,
+    pub token_file: Option<PathBuf>,
+    pub certificate_name: Option<String>,
+    pub namespaces: Vec<String>,
+    pub access: Access,
+}
+
+/// What a client may do. Each level includes those before it.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    Read,
+    Write,
+    Admin,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BackendTable {
+    pub name: String,
+    pub url: SecretString,
+    #[serde(default)]
+    pub weight: u32,
+    pub password_file: Option<PathBuf>,
+    pub password_command: Option<SecretString>,
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub sentinel_username: Option<String>,
+    #[serde(default, deserialize_with = "optional_secret")]
+    pub sentinel_password: Option<SecretString>,
+}
+
+impl File {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || Self::parse(&fs::read_to_string(path)?);
+        read().with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        // The parser's own report quotes the line, which may hold a secret.
+        let mut table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+            anyhow!(
+                "line {}: {}",
+                before.split(|&byte| byte == b'\n').count(),
+                error.message()
+            )
+        })?;
+        Ok(Self {
+            namespaces: take(&mut table, "namespaces")?,
+            clients: take(&mut table, "clients")?,
+            backends: take(&mut table, "backends")?,
+            scalars: table.into_iter().map(scalar).collect::<Result<_>>()?,
+        })
+    }
+}
+
+fn take<T: DeserializeOwned + Default>(table: &mut toml::Table, name: &str) -> Result<T> {
+    let Some(value) = table.remove(name) else {
+        return Ok(T::default());
+    };
+    value.try_into().map_err(|error| {
+        anyhow!(
+            "in `{name}`: {}",
+            error.to_string().trim().replace('\n', " ")
+        )
+    })
+}
+
+fn scalar((name, value): (String, toml::Value)) -> Result<(String, String)> {
+    match value {
+        toml::Value::String(text) => Ok((name, text)),
+        toml::Value::Array(_) | toml::Value::Table(_) => {
+            bail!("`{name}` is not a table or list that Tallybox knows")
+        }
+        other => Ok((name, other.to_string())),
+    }
+}
+
+fn optional_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    parse::duration(&String::deserialize(input)?)
+        .map(Some)
+        .map_err(serde::de::Error::custom)
+}
+
+/// Unlike the derived code, does not quote a secret that was written as a number.
+fn optional_secret<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SecretString>, D::Error> {
+    let text = String::deserialize(input)
+        .map_err(|_| serde::de::Error::custom("expected a quoted string"))?;
+    Ok(Some(text.into()))
+}

@@ -1,0 +1,49 @@
+-- Runs commands if every guard holds.
+-- KEYS:   one per guard, then the commands' keys
+-- ARGV:   the number of guards; for each, 'exists', 'absent' or 'equals', and a value;
+--         the number of commands; for each, whether it takes an allowance, and the nested command;
+--         last, if any of them does, the allowance in bytes that they share
+-- Result: nil if a guard failed, else each command's reply or error
+
+local function holds(key, kind, value)
+  if kind ~= 'equals' then return (redis.call('EXISTS', key) == 1) == (kind == 'exists') end
+  return redis.call('TYPE', key).ok == 'string'
+    and redis.call('STRLEN', key) == #value
+    and redis.call('GET', key) == value
+end
+
+local function size(reply)
+  if type(reply) == 'string' then return #reply + 8 end
+  local total = 0
+  if type(reply) == 'table' then
+    for i = 1, #reply do total = total + size(reply[i]) end
+  end
+  return total
+end
+
+local guards = tonumber(ARGV[1])
+for i = 1, guards do
+  if not holds(KEYS[i], ARGV[2 * i], ARGV[2 * i + 1]) then return false end
+end
+
+local replies, allowance = {}, nil
+local key_at, arg_at = guards + 1, 2 * guards + 3
+for i = 1, tonumber(ARGV[arg_at - 1]) do
+  local measured = ARGV[arg_at] == '1'
+  local name, keys, args
+  name, keys, args, key_at, arg_at = unnest(KEYS, ARGV, key_at, arg_at + 1)
+  if measured then
+    allowance = allowance or tonumber(ARGV[#ARGV])
+    args[#args + 1] = allowance
+  end
+
+  local succeeded, reply = pcall(run, name, keys, args)
+  if not succeeded then
+    reply = redis.error_reply(type(reply) == 'table' and reply.err or reply)
+    -- A replica refuses the first write, so nothing has run and the whole can be sent elsewhere.
+    if reply.err:find('^READONLY') then return reply end
+  end
+  if measured then allowance = allowance - size(reply) end
+  replies[i] = reply
+end
+return replies

@@ -1,0 +1,33 @@
+//! Writes of many members or fields, for sorted sets and hashes alike.
+
+use std::time::Duration;
+
+use crate::{
+    command::{Arg, Command, Script},
+    namespace::Key,
+};
+
+/// The most arguments of a plain command, which a Transaction must be able to `unpack`.
+const PLAIN_ITEMS: usize = 2000;
+
+/// `name key [option] items...` and the TTL, as one atomic step. No items make no command.
+pub fn write_items(
+    name: &'static str,
+    key: Key,
+    option: Option<&'static str>,
+    items: Vec<Arg>,
+    ttl: Option<Duration>,
+) -> Option<Command> {
+    let command = match ttl {
+        _ if items.is_empty() => return None,
+        None if items.len() <= PLAIN_ITEMS => Command::write(name, key).args(option),
+        _ => {
+            let ttl = ttl.map_or("".into(), Arg::from);
+            Command::write(Script::WriteItems, key)
+                .arg(ttl)
+                .arg(name)
+                .arg(option.unwrap_or_default())
+        }
+    };
+    Some(command.args(items))
+}

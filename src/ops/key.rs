@@ -1,0 +1,115 @@
+//! Deleting, expiring and describing keys of any type.
+
+use super::{Op, Replies, Scope, lease::voiding_leases, scope::Expiry, to_proto};
+use crate::{
+    command::{Arg, Command, Script},
+    config::Access,
+    error::{Error, Result},
+    namespace::Key,
+    pb::{self, TtlState},
+};
+
+/// A write that, given a condition, happens only if the key holds that value.
+pub fn write_if(condition: Option<Arg>, name: &'static str, key: Key) -> Command {
+    match condition {
+        Some(expected) => Command::write(Script::IfValue, key).arg(expected).arg(name),
+        None => Command::write(name, key),
+    }
+}
+
+impl Op for pb::DelRequest {
+    type Response = pb::DelResponse;
+    const ACCESS: Access = Access::Write;
+
+    fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
+        scope.count("keys", self.keys.len())?;
+        let condition = scope.condition(&self.condition)?;
+        if condition.is_some() && self.keys.len() != 1 {
+            return Err(Error::invalid(
+                "keys",
+                "must hold exactly one key when `if_value` or `if_text` is given",
+            ));
+        }
+        let mut commands = Vec::with_capacity(2 * self.keys.len());
+        for key in &self.keys {
+            commands.extend(voiding_leases(write_if(
+                condition.clone(),
+                "UNLINK",
+                scope.key_in("keys", key)?,
+            )));
+        }
+        Ok(commands)
+    }
+
+    fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        Ok(pb::DelResponse {
+            deleted: replies.total()?,
+        })
+    }
+}
+
+impl Op for pb::ExpireRequest {
+    type Response = pb::ExpireResponse;
+    const ACCESS: Access = Access::Write;
+
+    fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
+        let (key, condition) = (scope.key(&self.key)?, scope.condition(&self.condition)?);
+        match Expiry::new(self.ttl, self.no_expiry)? {
+            Expiry::After(ttl) => Ok(write_if(condition, "PEXPIRE", key).arg(ttl)),
+            Expiry::Never if condition.is_some() => Ok(write_if(condition, "PERSIST", key)),
+            Expiry::Never => Ok(Command::write(Script::Persist, key)),
+            Expiry::Unstated => Err(Error::invalid("ttl", "or `no_expiry` must be given")),
+        }
+    }
+
+    fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        Ok(pb::ExpireResponse {
+            applied: replies.one()?.applied(),
+        })
+    }
+}
+
+impl Op for pb::TtlRequest {
+    type Response = pb::TtlResponse;
+    const ACCESS: Access = Access::Read;
+
+    fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
+        Ok(Command::read("PTTL", scope.key(&self.key)?))
+    }
+
+    fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        let reply = replies.one()?;
+        let state = match reply.integer()? {
+            -2 => TtlState::Missing,
+            -1 => TtlState::NoExpiry,
+            _ => TtlState::Expires,
+        };
+        Ok(pb::TtlResponse {
+            state: state.into(),
+            ttl: reply.duration()?.map(to_proto),
+        })
+    }
+}
+
+impl Op for pb::InspectRequest {
+    type Response = pb::InspectResponse;
+    const ACCESS: Access = Access::Read;
+
+    fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
+        Ok(Command::read(Script::Inspect, scope.key(&self.key)?))
+    }
+
+    fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        let reply = replies.one()?;
+        if reply.is_nil() {
+            return Ok(pb::InspectResponse::default());
+        }
+        let [kind, length, ttl] = reply.fields()?;
+        Ok(pb::InspectResponse {
+            found: true,
+            r#type: kind.text("type")?,
+            length: length.integer()?,
+            ttl: ttl.duration()?.map(to_proto),
+        })
+    }
+}

@@ -1,0 +1,145 @@
+//! What each operation means in Redis, with no I/O: a request becomes commands, and their replies
+//! become a response. The unary RPC, Batch, Pipeline and Transaction all run these definitions.
+
+mod batch;
+mod counter;
+mod envoy;
+mod hash;
+mod items;
+mod key;
+mod lease;
+mod publish;
+mod rate_limit;
+mod scope;
+mod sorted_set;
+mod transaction;
+mod value;
+
+pub use self::{
+    batch::Batch,
+    envoy::EnvoyCheck,
+    scope::{Scope, non_negative},
+    transaction::Transaction,
+};
+use crate::{
+    command::{Command, Reply},
+    config::Access,
+    error::{Error, Result},
+    telemetry::metrics::Tally,
+};
+
+/// Hands `$with` one row per operation: its RPC, its case in `Operation`, and its request.
+macro_rules! operations {
+    ($with:ident) => {
+        $with! {
+            "Get" Get GetRequest,
+            "MGet" Mget MGetRequest,
+            "GetEx" GetEx GetExRequest,
+            "GetDel" GetDel GetDelRequest,
+            "Set" Set SetRequest,
+            "SetNX" SetNx SetNxRequest,
+            "SetXX" SetXx SetXxRequest,
+            "Del" Delete DelRequest,
+            "Expire" Expire ExpireRequest,
+            "TTL" Ttl TtlRequest,
+            "Inspect" Inspect InspectRequest,
+            "GetInt" GetInt GetIntRequest,
+            "Incr" Incr IncrRequest,
+            "IncrFixedWindow" IncrFixedWindow IncrFixedWindowRequest,
+            "RateLimit" RateLimit RateLimitRequest,
+            "ResetRateLimit" ResetRateLimit ResetRateLimitRequest,
+            "ZAdd" Zadd ZAddRequest,
+            "ZIncrBy" ZincrBy ZIncrByRequest,
+            "ZRank" Zrank ZRankRequest,
+            "ZCard" Zcard ZCardRequest,
+            "ZRange" Zrange ZRangeRequest,
+            "ZRangeByScore" ZrangeByScore ZRangeByScoreRequest,
+            "ZRem" Zrem ZRemRequest,
+            "ZRemRangeByScore" ZremRangeByScore ZRemRangeByScoreRequest,
+            "HGet" Hget HGetRequest,
+            "HGetAll" HgetAll HGetAllRequest,
+            "HSet" Hset HSetRequest,
+            "HDel" Hdel HDelRequest,
+            "GetOrLease" GetOrLease GetOrLeaseRequest,
+            "Fill" Fill FillRequest,
+            "ReleaseLease" ReleaseLease ReleaseLeaseRequest,
+            "Publish" Publish PublishRequest,
+        }
+    };
+}
+pub(crate) use operations;
+
+pub trait Op: Sized {
+    type Response;
+    const ACCESS: Access;
+
+    /// Validates the request, and says what Redis is to do.
+    fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>>;
+
+    fn decode(self, replies: Replies<'_>) -> Result<Self::Response>;
+
+    /// The access needed, where it depends on the request.
+    fn access(&self) -> Access {
+        Self::ACCESS
+    }
+
+    /// Counts the response toward the hit and rate limit metrics.
+    fn tally(_: &Self::Response, _: &mut Tally) {}
+}
+
+/// The only way from a request to its commands, so that no route can skip the permission check.
+pub fn plan<O: Op>(op: &O, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
+    scope.access.require(op.access())?;
+    op.plan(scope)
+}
+
+pub fn decode<O: Op>(
+    op: O,
+    replies: &mut dyn Iterator<Item = Result<Reply>>,
+    tally: &mut Tally,
+) -> Result<O::Response> {
+    op.decode(Replies(replies))
+        .inspect(|response| O::tally(response, tally))
+}
+
+/// The replies to one operation's commands, preparatory ones aside.
+pub struct Replies<'a>(&'a mut dyn Iterator<Item = Result<Reply>>);
+
+impl Replies<'_> {
+    fn one(mut self) -> Result<Reply> {
+        self.next().unwrap_or_else(|| Ok(Reply::default()))
+    }
+
+    /// Every reply, or the failure that matters most: one that may have changed something.
+    fn all(self) -> Result<Vec<Reply>> {
+        let (mut replies, mut failure) = (Vec::new(), None);
+        for reply in self {
+            match reply {
+                Ok(reply) => replies.push(reply),
+                Err(error @ Error::OutcomeUnknown(_)) => return Err(error),
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+        }
+        failure.map_or(Ok(replies), Err)
+    }
+
+    fn total(self) -> Result<i64> {
+        self.all()?.iter().map(Reply::integer).sum()
+    }
+}
+
+impl Iterator for Replies<'_> {
+    type Item = Result<Reply>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.next()
+    }
+}
+
+/// Durations from Redis are far within protobuf's range.
+fn to_proto(duration: std::time::Duration) -> prost_types::Duration {
+    prost_types::Duration {
+        seconds: duration.as_secs() as i64,
+        nanos: duration.subsec_nanos() as i32,
+    }
+}
