@@ -1,8 +1,14 @@
 //! One Redis deployment: its current topology and its health, both kept up to date.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwapOption, Guard};
 use parking_lot::Mutex;
 use redis::cmd;
 use tokio::{
@@ -19,7 +25,7 @@ use super::{
 };
 use crate::config::{BackendConfig, Failover};
 
-/// However many calls ask for a fresh topology, it is fetched no more often than this.
+/// However many calls ask for a fresh topology or check, neither comes more often than this.
 const LEAST_PAUSE: Duration = Duration::from_millis(20);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -30,6 +36,10 @@ pub struct Deployment {
     /// Empty until the deployment has answered once.
     topology: ArcSwapOption<Topology>,
     health: Mutex<Health>,
+    /// A copy of `health.healthy`, which every call reads.
+    takes_calls: AtomicBool,
+    /// A call was refused, so the next check should not wait its turn.
+    missed: Notify,
     doubted: Notify,
     /// Counts the starts and ends of discoveries, so it is even between them.
     discoveries: watch::Sender<u64>,
@@ -61,21 +71,33 @@ impl Deployment {
             discovery: Discovery::new(&config.url, connector),
             topology: ArcSwapOption::empty(),
             health: Mutex::default(),
+            takes_calls: AtomicBool::new(false),
+            missed: Notify::new(),
             doubted: Notify::new(),
             discoveries: watch::Sender::new(0),
             moved: Notify::new(),
         }
     }
 
-    pub fn topology(&self) -> arc_swap::Guard<Option<Arc<Topology>>> {
+    pub fn topology(&self) -> Guard<Option<Arc<Topology>>> {
         self.topology.load()
+    }
+
+    /// Empty while the deployment is unhealthy, so that calls fail at once and unsent. A link
+    /// alone cannot see to that: an idle one does not know that its node has stalled.
+    pub fn topology_for_calls(&self) -> Guard<Option<Arc<Topology>>> {
+        if self.takes_calls.load(Relaxed) {
+            return self.topology();
+        }
+        self.missed.notify_one();
+        Guard::default()
     }
 
     pub fn health(&self) -> Health {
         self.health.lock().clone()
     }
 
-    /// Why there is no topology yet.
+    /// Why there is no topology for calls.
     pub fn unreached(&self) -> Cause {
         self.health()
             .last_error
@@ -106,14 +128,10 @@ impl Deployment {
     }
 
     /// Apart from the checks, so that a primary that hangs cannot delay the news of its successor.
-    pub async fn keep_discovering(&self, interval: Duration) {
+    pub async fn keep_discovering(&self, health_interval: Duration) {
+        let interval = self.discovery.interval(health_interval);
         loop {
-            sleep(LEAST_PAUSE).await;
-            _ = timeout(
-                interval.saturating_sub(LEAST_PAUSE),
-                self.doubted.notified(),
-            )
-            .await;
+            rest(interval, &self.doubted).await;
             self.discover().await;
         }
     }
@@ -122,7 +140,7 @@ impl Deployment {
         let mut pause = settings.health_interval;
         loop {
             let check = async {
-                sleep(pause).await;
+                rest(pause, &self.missed).await;
                 self.check(settings).await;
             };
             pause = select! {
@@ -201,6 +219,7 @@ impl Deployment {
                 health.last_error = Some(cause);
             }
         }
+        self.takes_calls.store(health.healthy, Relaxed);
     }
 
     /// One primary that can serve is enough: a dead shard should fail only its own keys.
@@ -213,6 +232,12 @@ impl Deployment {
             .collect();
         first_answer(primaries, ping).await
     }
+}
+
+/// Waits for `interval`, or less if `hurry` is notified.
+async fn rest(interval: Duration, hurry: &Notify) {
+    sleep(interval.min(LEAST_PAUSE)).await;
+    _ = timeout(interval.saturating_sub(LEAST_PAUSE), hurry.notified()).await;
 }
 
 async fn ping(node: Arc<Node>) -> Result<(), Cause> {

@@ -27,6 +27,9 @@ const SECOND_OPINIONS: Duration = Duration::from_millis(150);
 /// they were set up afresh.
 const EPOCH_MEMORY: Duration = Duration::from_secs(10);
 
+/// A deposed primary goes on taking writes that it will lose, and nothing but a Sentinel tells.
+const SENTINEL_INTERVAL: Duration = Duration::from_millis(250);
+
 pub struct Discovery {
     pub connector: Arc<Connector>,
     source: Source,
@@ -72,6 +75,14 @@ impl Discovery {
         }
     }
 
+    /// How often to fetch the topology when nothing is amiss.
+    pub fn interval(&self, health_interval: Duration) -> Duration {
+        match self.source {
+            Source::Seed(_) => health_interval,
+            Source::Sentinels { .. } => health_interval.min(SENTINEL_INTERVAL),
+        }
+    }
+
     /// The node at an address that `informant` gave. An empty host means the informant's own.
     pub fn node(&self, informant: &Node, host: &str, port: u16) -> Arc<Node> {
         let host = if matches!(host, "" | "?") {
@@ -97,7 +108,7 @@ impl Discovery {
             Source::Seed(seed) => {
                 let known = self.nodes.lock().clone();
                 let (topology, mut members) =
-                    first_answer(known, |node| self.ask_node(node)).await?;
+                    first_answer(known, |node| self.ask_node(node, seed)).await?;
                 // The URL's name may come to stand for a whole new set of nodes.
                 if !members.iter().any(|member| Arc::ptr_eq(member, seed)) {
                     members.push(seed.clone());
@@ -127,8 +138,19 @@ impl Discovery {
     }
 
     /// The topology as one node sees it, and every node in it.
-    async fn ask_node(&self, node: Arc<Node>) -> Result<(Topology, Vec<Arc<Node>>), Cause> {
+    async fn ask_node(
+        &self,
+        node: Arc<Node>,
+        seed: &Arc<Node>,
+    ) -> Result<(Topology, Vec<Arc<Node>>), Cause> {
         if !greet(&node).await?.clustered {
+            // A member's address may have passed to some other Redis.
+            if !Arc::ptr_eq(&node, seed) {
+                return Err(Cause::passing(format!(
+                    "{} has left the cluster",
+                    node.address
+                )));
+            }
             return Ok((Topology::single(node.clone()), vec![node]));
         }
         let (mut ranges, mut members) = (Vec::new(), Vec::<Arc<Node>>::new());

@@ -97,7 +97,9 @@ impl StreamingCredentialsProvider for Password {
 
 async fn read(source: &PasswordSource) -> Result<SecretString> {
     match source {
-        PasswordSource::File(path) => parse::secret_file(path),
+        PasswordSource::File(path) => {
+            parse::secret_file(path).context("cannot get the Redis password")
+        }
         PasswordSource::Command { program, arguments } => {
             let password = run(program, arguments).await;
             password.with_context(|| format!("cannot get the Redis password from `{program}`"))

@@ -42,7 +42,7 @@ impl Listener {
         deliver: impl Fn(Message) + Clone + Send + Sync + 'static,
     ) -> Result<Self> {
         let deployment = backends.active().1;
-        let topology = deployment.topology().clone();
+        let topology = deployment.topology_for_calls().clone();
         let topology =
             topology.ok_or_else(|| Error::RedisUnavailable(deployment.unreached().text))?;
         let primaries = topology

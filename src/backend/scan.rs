@@ -59,7 +59,7 @@ impl Caller<'_> {
         span: Option<&SpanContext>,
     ) -> Result<Step> {
         let deployment = self.backends.active().1;
-        let topology = deployment.topology().clone();
+        let topology = deployment.topology_for_calls().clone();
         let topology =
             topology.ok_or_else(|| Error::RedisUnavailable(deployment.unreached().text))?;
         let primaries = topology.primaries();

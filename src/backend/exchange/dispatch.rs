@@ -67,7 +67,7 @@ enum Hold {
 impl Exchange<'_> {
     pub(super) fn dispatch(&mut self) -> Round {
         let (deployment_index, deployment) = self.caller.backends.active();
-        let topology = deployment.topology();
+        let topology = deployment.topology_for_calls();
         let topology = topology.as_deref();
         let ordered = self.writes && self.steps.len() > 1;
         let mut holds = HashMap::default();
