@@ -109,6 +109,10 @@ impl Backends {
         (index, &self.deployments[index])
     }
 
+    pub(super) fn deployment(&self, index: usize) -> &Deployment {
+        &self.deployments[index]
+    }
+
     pub fn serving(&self) -> watch::Receiver<bool> {
         self.serving.subscribe()
     }

@@ -114,10 +114,11 @@ impl Exchange<'_> {
             let redirect = step
                 .history
                 .as_mut()
-                .and_then(|history| history.redirect.take());
+                .and_then(|history| history.redirect.take())
+                .filter(|redirect| redirect.deployment == deployment_index);
             let (node, asking) = redirect
                 .as_ref()
-                .map_or((node, false), |(node, asking)| (node, *asking));
+                .map_or((node, false), |redirect| (&redirect.node, redirect.asking));
             let known = drafts
                 .iter()
                 .position(|draft| Arc::ptr_eq(&draft.node, node));

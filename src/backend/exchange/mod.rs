@@ -73,14 +73,28 @@ struct Step {
 
 #[derive(Default)]
 struct History {
-    /// The node to go to next, whatever the slot map says, and whether with ASKING.
-    redirect: Option<(Arc<Node>, bool)>,
+    redirect: Option<Redirect>,
     script_missing: bool,
     /// The deployment that may have applied this write, and so the only one it may go to again.
     bound_to: Option<usize>,
 }
 
+/// The node to go to next, whatever the slot map says.
+struct Redirect {
+    node: Arc<Node>,
+    asking: bool,
+    /// The deployment that said so. Once another is active, this no longer holds.
+    deployment: usize,
+}
+
 impl Step {
+    /// Whether this is a write with a request id that lost a reply.
+    fn is_in_doubt(&self) -> bool {
+        self.history
+            .as_ref()
+            .is_some_and(|history| history.bound_to.is_some())
+    }
+
     fn writes(&self) -> bool {
         self.command.effect != Effect::Read
     }

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use redis::{ServerError, Value};
 
 use super::{
-    Exchange,
+    Exchange, Redirect,
     dispatch::{Job, Round},
     retry::Setback,
 };
@@ -47,9 +47,9 @@ impl Exchange<'_> {
                         .into_iter()
                         .zip(replies)
                         .filter_map(|(step, reply)| Some((step?, reply)));
-                    unfinished.extend(
-                        replies.filter_map(|(step, reply)| self.take_reply(step, reply, &node)),
-                    );
+                    unfinished.extend(replies.filter_map(|(step, reply)| {
+                        self.take_reply(step, reply, &node, round.deployment)
+                    }));
                 }
                 Err(fault) => {
                     let steps = steps.into_iter().flatten();
@@ -68,10 +68,16 @@ impl Exchange<'_> {
         }
     }
 
-    fn take_reply(&mut self, index: usize, reply: Value, node: &Node) -> Option<Unfinished> {
+    fn take_reply(
+        &mut self,
+        index: usize,
+        reply: Value,
+        node: &Node,
+        sent_to: usize,
+    ) -> Option<Unfinished> {
         let step = &mut self.steps[index];
         match step.sizing.settle(step.form, reply)? {
-            Value::ServerError(error) => return self.take_refusal(index, &error, node),
+            Value::ServerError(error) => return self.take_refusal(index, &error, node, sent_to),
             reply => match Reply::new(reply).and_then(|reply| self.admit(index, reply)) {
                 Ok(reply) => self.steps[index].result = Some(Ok(reply)),
                 Err(error) => self.fail(index, error),
@@ -104,18 +110,22 @@ impl Exchange<'_> {
         index: usize,
         refused: &ServerError,
         node: &Node,
+        sent_to: usize,
     ) -> Option<Unfinished> {
         let error = refusal(refused);
         if !matches!(error, Error::RedisUnavailable(_)) {
             self.fail(index, error);
             return None;
         }
-        let deployment = self.caller.backends.active().1;
+        let deployment = self.caller.backends.deployment(sent_to);
         let history = self.steps[index].history.get_or_insert_default();
         let setback = match (refused.code(), redirect_target(refused)) {
             (code @ ("MOVED" | "ASK"), Some((host, port))) => {
-                history.redirect =
-                    Some((deployment.discovery.node(node, host, port), code == "ASK"));
+                history.redirect = Some(Redirect {
+                    node: deployment.discovery.node(node, host, port),
+                    asking: code == "ASK",
+                    deployment: sent_to,
+                });
                 Setback::Detour
             }
             ("NOSCRIPT", _) => {
@@ -189,6 +199,8 @@ impl Exchange<'_> {
 
         // For each key, whether a later command on it has run; and if so, whether one that wrote.
         let mut overtaken = HashMap::<u64, bool>::default();
+        // The keys on which a later write with a request id may have run.
+        let mut in_doubt = HashSet::default();
         let mut examined = last_sent + 1;
         for Unfinished {
             step: index,
@@ -199,6 +211,8 @@ impl Exchange<'_> {
             for later in &self.steps[index + 1..examined] {
                 if matches!(later.result, Some(Ok(_) | Err(Error::OutcomeUnknown(_)))) {
                     *overtaken.entry(later.key_hash()).or_default() |= later.writes();
+                } else if later.is_in_doubt() {
+                    in_doubt.insert(later.key_hash());
                 }
             }
             examined = index + 1;
@@ -207,7 +221,9 @@ impl Exchange<'_> {
             let out_of_order = overtaken
                 .get(&step.key_hash())
                 .is_some_and(|wrote| *wrote || step.writes());
-            if out_of_order || !worth_retrying(setback) {
+            // Writes that were lost together are repeated together: each finds its own first answer.
+            let maybe_out_of_order = in_doubt.contains(&step.key_hash()) && !step.is_in_doubt();
+            if out_of_order || maybe_out_of_order || !worth_retrying(setback) {
                 self.fail(index, error);
             } else {
                 self.caller.backends.metrics.redis_retries.inc();
