@@ -4,3 +4,5 @@
 
 #[allow(dead_code, unused_imports, unused_macros)]
 mod support;
+
+mod backend;

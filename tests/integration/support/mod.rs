@@ -12,6 +12,7 @@ mod peer;
 mod pipeline;
 mod pki;
 mod process;
+mod proxy;
 mod redis;
 pub mod requests;
 mod scenario;
@@ -19,6 +20,7 @@ mod stored;
 mod subscriber;
 mod time;
 mod topology;
+mod upheaval;
 
 pub use self::{
     assertions::{assert_fails, assert_invalid, assert_past_limit, error_info},
@@ -31,6 +33,7 @@ pub use self::{
     pipeline::Pipeline,
     pki::{Authority, Issued},
     process::{Launch, Tallybox, client_table},
+    proxy::Proxy,
     redis::{Redis, free_port, slot_of},
     scenario::play,
     stored::assert_about,

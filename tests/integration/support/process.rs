@@ -14,7 +14,9 @@ use tokio::{
 };
 use tonic::transport::{Channel, Endpoint};
 
-use super::{Child, Client, Scratch, Signal, eventually_some};
+use super::{
+    Child, Client, Scratch, ServingStatus, Signal, check_health, eventually, eventually_some,
+};
 
 const BINARY: &str = match option_env!("CARGO_BIN_EXE_tallybox") {
     Some(path) => path,
@@ -203,6 +205,16 @@ impl Tallybox {
     /// A client on a new connection, which names no namespace.
     pub fn client(&self) -> Client {
         Client::new(self.channel())
+    }
+
+    /// Whether the health service says that Redis answers.
+    pub async fn is_serving(&self) -> bool {
+        check_health(&self.channel(), "").await.unwrap() == ServingStatus::Serving
+    }
+
+    pub async fn wait_until_serving(&self, is_serving: bool) {
+        let is_so = async || self.is_serving().await == is_serving;
+        eventually("the health changes", is_so).await;
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -155,6 +155,12 @@ impl Redis {
         );
     }
 
+    /// As [`Self::restart`], with `args` added, which override earlier ones.
+    pub async fn restart_with(&mut self, args: &[&str]) {
+        self.args.extend(args.iter().map(ToString::to_string));
+        self.restart().await;
+    }
+
     /// Freezes the process. Its connections stay open.
     pub fn pause(&self) {
         self.child.signal(Signal::STOP);
@@ -194,6 +200,13 @@ impl Redis {
             .lines()
             .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         value.map(str::to_owned)
+    }
+
+    /// How often the server has run a command, named in lower case.
+    pub async fn calls_of(&self, command: &str) -> usize {
+        let stats = self.info(&format!("cmdstat_{command}")).await;
+        let calls = stats.and_then(|stats| stats.split(['=', ',']).nth(1)?.parse().ok());
+        calls.unwrap_or(0)
     }
 }
 

@@ -109,14 +109,18 @@ impl Backend {
             replica.run::<()>(("CLUSTER", "REPLICATE", id)).await;
         }
         join_all(replicas.iter().map(wait_for_sync)).await;
-        for node in &cluster.nodes {
+        cluster.wait_until_replicas_are_known().await;
+        cluster
+    }
+
+    pub(super) async fn wait_until_replicas_are_known(&self) {
+        for node in &self.nodes {
             eventually("every node knows the replicas", async || {
                 let known: String = node.run(("CLUSTER", "NODES")).await;
-                known.matches("slave").count() == PRIMARIES
+                known.matches("slave").count() == PRIMARIES && !known.contains("fail")
             })
             .await;
         }
-        cluster
     }
 
     async fn cluster_of(size: usize, args: &[&str]) -> Self {
@@ -225,14 +229,14 @@ impl Backend {
     }
 }
 
-async fn wait_for_sync(replica: &Redis) {
+pub(super) async fn wait_for_sync(replica: &Redis) {
     eventually("the replica is in sync", async || {
         replica.info("master_link_status").await.as_deref() == Some("up")
     })
     .await;
 }
 
-async fn can_fail_over(sentinel: &Redis) -> bool {
+pub(super) async fn can_fail_over(sentinel: &Redis) -> bool {
     let ask = ("SENTINEL", "REPLICAS", SENTINEL_SERVICE);
     match sentinel.try_run::<Vec<HashMap<String, String>>>(ask).await {
         Ok(replicas) => replicas
