@@ -8,7 +8,7 @@ SCRIPTS = $(shell grep -lsE '^.!/usr/bin/env bash' scripts/* .ci/*)
 # Where scripts/ensure-tools puts what the machine lacks.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help run test bench lint redis
+.PHONY: help run test faults bench lint redis
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,10 @@ run: redis ## Serve on 127.0.0.1:50051, with a private Redis
 
 test: redis ## Run the tests, which need only Rust and Redis
 	cargo test --locked $(ARGS)
+
+faults: redis ## Run a long round of the fault suite, and show recovery times
+	TALLYBOX_FAULT_SEED=$${TALLYBOX_FAULT_SEED:-$$RANDOM} TALLYBOX_FAULT_STRIKES=$${TALLYBOX_FAULT_STRIKES:-10} \
+		cargo test --locked --test integration $(ARGS) faults:: -- --nocapture --test-threads 1
 
 bench: redis ## Measure the release build against its baselines
 	cargo bench --locked --bench bench -- $(ARGS)
