@@ -31,7 +31,7 @@ pub struct Options {
     pub keys: usize,
 
     /// The Tallybox to measure
-    #[arg(long, default_value = option_env!("CARGO_BIN_EXE_tallybox").unwrap_or("tallybox"), hide_default_value = true)]
+    #[arg(long, default_value = env!("CARGO_BIN_EXE_tallybox"), hide_default_value = true)]
     pub binary: PathBuf,
 
     /// An argument to add to Tallybox's, such as --workers=1; may be repeated
