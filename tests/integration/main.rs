@@ -5,5 +5,7 @@
 #[allow(dead_code, unused_imports, unused_macros)]
 mod support;
 
+mod api;
 mod backend;
 mod faults;
+mod properties;

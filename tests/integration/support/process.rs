@@ -18,10 +18,7 @@ use super::{
     Child, Client, Scratch, ServingStatus, Signal, check_health, eventually, eventually_some,
 };
 
-const BINARY: &str = match option_env!("CARGO_BIN_EXE_tallybox") {
-    Some(path) => path,
-    None => "tallybox",
-};
+const BINARY: &str = env!("CARGO_BIN_EXE_tallybox");
 
 /// How to start the binary. Of the tests' own environment it gets only `PATH`.
 #[derive(Clone, Default)]

@@ -1,0 +1,20 @@
+//! What each RPC of `CacheService` promises, on every topology and through every route.
+
+mod batches;
+mod counters;
+mod errors;
+mod expiry;
+mod hashes;
+mod helper_keys;
+mod keys;
+mod leases;
+mod namespaces;
+mod prefixes;
+mod pubsub;
+mod rate_limits;
+mod request_ids;
+mod size_limits;
+mod sorted_sets;
+mod transactions;
+mod values;
+mod waiters;
