@@ -206,6 +206,8 @@ impl Allowance {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::TestRunner};
+
     use super::*;
 
     fn load(files: &[(&str, &str)]) -> Result<Limits> {
@@ -294,5 +296,42 @@ mod tests {
         ] {
             assert!(refusal(text).contains("edge.yaml"), "{text}");
         }
+    }
+
+    /// A good file, with a few stretches cut out or replaced.
+    fn damaged_limits() -> impl Strategy<Value = String> {
+        const GOOD: &str = "
+domain: edge
+descriptors:
+  - key: a
+    rate_limit: &usual {name: usual, unit: second, requests_per_unit: 4294967295}
+    descriptors:
+      - {key: b, value: '*é*', share_threshold: true, rate_limit: *usual}
+  - {key: b, rate_limit: {unlimited: true, replaces: [{name: usual}]}}
+";
+        let patch = prop_oneof![r"[-:&*!|>'#%\[\]{},?~ \t\r\n0-9]{0,3}", "(?s).{0,8}"];
+        vec((any::<Index>(), 0..12_usize, patch), 1..4).prop_map(|edits| {
+            let mut text: Vec<char> = GOOD.chars().collect();
+            for (start, length, patch) in edits {
+                let start = start.index(text.len());
+                text.splice(start..text.len().min(start + length), patch.chars());
+            }
+            String::from_iter(text)
+        })
+    }
+
+    #[test]
+    fn any_text_loads_or_is_refused_with_its_file() {
+        let texts = prop_oneof![4 => damaged_limits(), 1 => "(?s).{0,200}"];
+
+        let outcome = TestRunner::deterministic().run(&texts, |text| {
+            match load(&[("edge.yaml", &text)]) {
+                Ok(limits) => assert_eq!(limits.domains(), 1),
+                Err(error) => assert!(error.to_string().ends_with("edge.yaml")),
+            }
+            Ok(())
+        });
+
+        outcome.unwrap();
     }
 }

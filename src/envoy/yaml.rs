@@ -1,5 +1,6 @@
 //! A limit file as it is written. Fields are options because a key with no value counts as absent.
 
+use anyhow::anyhow;
 use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Deserialize)]
@@ -55,8 +56,17 @@ impl File {
             // One anchored limit may well serve hundreds of descriptors.
             budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
         };
-        serde_saphyr::from_str_with_options(text, options)
-            .map_err(|error| anyhow::anyhow!("{error}"))
+        serde_saphyr::from_str_with_options(text, options).map_err(|error| explain(&error, text))
+    }
+}
+
+/// Quotes the line, because the parser's message about a wrong value does not name its key.
+fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
+    let problem = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    let index = error.location().and_then(|at| at.line().checked_sub(1));
+    match index.and_then(|index| text.lines().nth(index as usize)) {
+        Some(line) => anyhow!("{problem}: {:?}", format!("{:.120}", line.trim())),
+        None => anyhow!(problem),
     }
 }
 
@@ -99,6 +109,19 @@ mod tests {
             {key: k, detailed_metric: true, value_to_metric: true, metadata: {a: [1, {b: c}]}}]}";
 
         assert_eq!(descriptors(text).len(), 1);
+    }
+
+    #[test]
+    fn a_wrong_value_is_shown_with_its_key() {
+        let text =
+            "domain: d\ndescriptors:\n- key: k\n  rate_limit:\n    requests_per_unit: 1,000\n";
+
+        let message = File::parse(text).err().unwrap().to_string();
+
+        assert!(
+            message.contains("line 5") && message.contains("requests_per_unit: 1,000"),
+            "{message}"
+        );
     }
 
     #[test]

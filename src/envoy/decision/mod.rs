@@ -275,10 +275,11 @@ fn counted(allowance: Allowance, Count { count, reset_after }: Count) -> Descrip
     }
 }
 
+/// A remainder of `u32::MAX` is how the protocol says unlimited.
 fn tightest(statuses: &[DescriptorStatus]) -> Option<&DescriptorStatus> {
     let limited = statuses
         .iter()
-        .filter(|status| status.current_limit.is_some());
+        .filter(|status| status.limit_remaining < u32::MAX && status.current_limit.is_some());
     limited.min_by_key(|status| status.limit_remaining)
 }
 

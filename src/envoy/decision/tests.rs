@@ -300,6 +300,14 @@ fn headers_describe_the_limit_that_denied_or_else_the_tightest() {
 }
 
 #[test]
+fn a_remainder_that_reads_as_unlimited_gets_no_headers() {
+    let mut request = overridden("path=/", u32::MAX, Unit::Day);
+    request.descriptors[0].hits_addend = Some(0);
+
+    assert!(headers(&Edge::new(LIMITS).send(&request)).is_empty());
+}
+
+#[test]
 fn a_wrong_request_is_refused_by_its_field() {
     let limits = Edge::new(LIMITS).limits;
     let nameless = RateLimitRequest {
