@@ -56,7 +56,14 @@ impl File {
             // One anchored limit may well serve hundreds of descriptors.
             budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
         };
-        serde_saphyr::from_str_with_options(text, options).map_err(|error| explain(&error, text))
+        // Reading a stream skips the empty documents that a template's `---` leaves behind.
+        let documents: Vec<Self> = serde_saphyr::from_str_multiple_with_options(text, options)
+            .map_err(|error| explain(&error, text))?;
+        let found = documents.len();
+        let [file] = documents
+            .try_into()
+            .map_err(|_| anyhow!("must hold one YAML document with a `domain`, not {found}"))?;
+        Ok(file)
     }
 }
 
@@ -121,6 +128,14 @@ mod tests {
         assert!(
             message.contains("line 5") && message.contains("requests_per_unit: 1,000"),
             "{message}"
+        );
+    }
+
+    #[test]
+    fn empty_documents_are_skipped() {
+        assert_eq!(
+            File::parse("---\ndomain: edge\n---\n").unwrap().domain,
+            "edge"
         );
     }
 
