@@ -7,5 +7,6 @@ mod support;
 
 mod api;
 mod backend;
+mod envoy;
 mod faults;
 mod properties;
