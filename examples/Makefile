@@ -3,7 +3,7 @@
 
 SHELL := bash
 PROTOS = $(wildcard ../proto/tallybox/v1/*.proto)
-MVN = mvn --batch-mode --quiet
+MVN = MAVEN_OPTS="$$MAVEN_OPTS -Djansi.noreset=true" mvn --batch-mode --quiet
 
 export TALLYBOX_ADDRESS ?= localhost:50051
 export SERVICE_CONFIG ?= $(abspath ../deploy/grpc-service-config-request-id.json)
