@@ -7,6 +7,7 @@ mod support;
 
 mod api;
 mod backend;
+mod client;
 mod envoy;
 mod faults;
 mod properties;

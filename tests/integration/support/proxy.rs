@@ -19,6 +19,7 @@ use super::{eventually, in_time};
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
     Forward,
+    HoldReplies,
     Discard,
     Close,
 }
@@ -67,8 +68,21 @@ impl Proxy {
 
     /// The open connections stay open and carry nothing more. New ones work.
     pub fn silence_connections(&self) {
+        self.switch_connections(Mode::Discard);
+    }
+
+    /// The open connections deliver requests, and keep the replies back. New ones work.
+    pub fn hold_replies(&self) {
+        self.switch_connections(Mode::HoldReplies);
+    }
+
+    pub fn release_replies(&self) {
+        self.switch_connections(Mode::Forward);
+    }
+
+    fn switch_connections(&self, mode: Mode) {
         for connection in &self.controls.lock().unwrap().connections {
-            connection.send_replace(Mode::Discard);
+            connection.send_replace(mode);
         }
     }
 
@@ -102,14 +116,19 @@ async fn relay(
     server.set_nodelay(true)?;
     let (mut request, mut reply) = (vec![0; 1 << 16], vec![0; 1 << 16]);
     loop {
+        let current = *mode.borrow_and_update();
+        if current == Mode::Close {
+            return Ok(());
+        }
         tokio::select! {
-            _ = async { mode.wait_for(|mode| *mode == Mode::Close).await.is_ok() } => return Ok(()),
+            biased;
+            changed = mode.changed() => changed.map_err(io::Error::other)?,
             length = client.read(&mut request) => {
                 let request = &request[..length?];
                 if request.is_empty() {
                     return Ok(());
                 }
-                if *mode.borrow() == Mode::Forward {
+                if current != Mode::Discard {
                     server.write_all(request).await?;
                     if is_doomed(request, &controls) {
                         // Redis hangs up once it has run all that it got, and only then does the client learn.
@@ -118,7 +137,7 @@ async fn relay(
                     }
                 }
             }
-            length = server.read(&mut reply), if *mode.borrow() == Mode::Forward => {
+            length = server.read(&mut reply), if current == Mode::Forward => {
                 let reply = &reply[..length?];
                 if reply.is_empty() {
                     return Ok(());
