@@ -8,6 +8,7 @@ mod support;
 mod api;
 mod backend;
 mod client;
+mod deploy;
 mod envoy;
 mod faults;
 mod properties;
