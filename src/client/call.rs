@@ -16,9 +16,6 @@ use super::{
 /// A larger request goes alone, so that it does not hold up the small ones on the shared stream.
 const MAX_SHARED_SIZE: usize = 16 * 1024;
 
-/// As good as no timeout, and small enough for a clock and a `grpc-timeout` header.
-const MAX_TIMEOUT: Duration = Duration::from_hours(365 * 24);
-
 /// A request `R` that is not yet sent, and whose answer is a `T`.
 ///
 /// Set its options, then await it or add it to a [`Batch`](super::Batch) or a
@@ -97,7 +94,7 @@ impl<R: Rpc, T> Call<'_, R, T> {
     async fn run(mut self) -> Result<T> {
         self.identify();
         let span = CallSpan::start(R::PATH);
-        let deadline = Instant::now() + self.timeout.min(MAX_TIMEOUT);
+        let deadline = retry::deadline(self.timeout);
         let result = timeout_at(deadline, self.attempts(span.context(), deadline)).await;
         let result = result.unwrap_or_else(|_| Err(Error::deadline_passed()));
         span.finish(result.as_ref().err());

@@ -7,6 +7,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Error, ErrorReason, Result};
 
+/// As good as no timeout, and small enough for a clock and a `grpc-timeout` header.
+const MAX_TIMEOUT: Duration = Duration::from_hours(365 * 24);
+
 /// What a second run of a call would do.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Repeat {
@@ -16,6 +19,11 @@ pub enum Repeat {
     HarmlessHere,
     /// It might apply a write twice.
     Harmful,
+}
+
+/// When a call that starts now has to be over, its retries included.
+pub fn deadline(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(MAX_TIMEOUT)
 }
 
 /// The pauses between attempts: from 50 ms, doubling up to a second, and jittered.

@@ -7,14 +7,19 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{
-    Stream, StreamExt,
+    Stream, StreamExt, TryFutureExt,
     stream::{self, BoxStream},
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout_at};
 use tonic::Streaming;
 
 use crate::{
-    client::{Call, Client, Code, Error, Result, connection::next_message, retry, trace::CallSpan},
+    client::{
+        Call, Client, Code, Error, Result,
+        connection::next_message,
+        retry::{self, Repeat},
+        trace::CallSpan,
+    },
     pb::{self, publish_request, subscribe_response},
 };
 
@@ -116,17 +121,21 @@ impl Client {
         request: &pb::SubscribeRequest,
     ) -> Result<Streaming<pb::SubscribeResponse>> {
         let span = CallSpan::start(PATH);
-        let until_ready = async {
+        let deadline = retry::deadline(self.0.timeout);
+        let attempt = || async {
             let request = stream::iter([request.clone()]);
             let mut events = self
                 .0
                 .connection
                 .open(PATH, request, span.context())
                 .await?;
+            // The first event says that Redis has confirmed the subscription.
             next_message(&mut events).await?;
             Ok(events)
         };
-        let result = timeout(self.0.timeout, until_ready).await;
+        let retry =
+            |error| retry::after(error, Repeat::Harmless, self.0.retries, deadline, attempt);
+        let result = timeout_at(deadline, attempt().or_else(retry)).await;
         let result = result.unwrap_or_else(|_| Err(Error::timed_out("subscribing took too long")));
         span.finish(result.as_ref().err());
         result

@@ -151,7 +151,7 @@ async fn without_retries_a_count_leaves_no_id_in_redis() {
 }
 
 #[tokio::test]
-async fn a_write_made_while_the_server_is_away_goes_through_once_it_is_there() {
+async fn calls_made_while_the_server_is_away_go_through_once_it_is_there() {
     let deployment = Deployment::standalone().await;
     for pipelining in PIPELINING {
         let address = format!("127.0.0.1:{}", free_port());
@@ -160,10 +160,13 @@ async fn a_write_made_while_the_server_is_away_goes_through_once_it_is_there() {
 
         let refused = builder.retries(1).connect_lazy().unwrap().incr("n").await;
         let arrival = deployment.replica_with(|launch| launch.flag("--listen", &address));
-        let (stored, _server) = tokio::join!(patient.set_nx("k", "v"), arrival);
+        let subscribe = patient.subscribe(&[Topic::Channel("news")]);
+        let (stored, subscribed, _server) =
+            tokio::join!(patient.set_nx("k", "v"), subscribe, arrival);
 
         assert_eq!(refused.unwrap_err().code(), Code::Unavailable);
         assert!(stored.unwrap());
+        assert!(subscribed.is_ok());
     }
 }
 
