@@ -13,8 +13,8 @@ use crate::{
 };
 use opentelemetry::trace::SpanContext;
 
-/// Keys that Redis examines per step. With the longest keys, a step's reply stays near 4 MiB.
-const KEYS_PER_STEP: usize = 500;
+/// The most keys that Redis examines per step. With the longest keys, its reply stays near 4 MiB.
+pub const KEYS_PER_STEP: usize = 500;
 
 /// A place in the walk, which any replica can continue from.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -52,10 +52,12 @@ impl Caller<'_> {
         Layout(index, deployment.topology().clone())
     }
 
+    /// Has Redis examine about `reach` keys.
     pub async fn scan(
         &self,
         at: Position,
         pattern: &Bytes,
+        reach: usize,
         span: Option<&SpanContext>,
     ) -> Result<Step> {
         let deployment = self.backends.active().1;
@@ -81,11 +83,11 @@ impl Caller<'_> {
             .arg("MATCH")
             .arg(&pattern[..])
             .arg("COUNT")
-            .arg(KEYS_PER_STEP)
+            .arg(reach)
             .take();
 
         let started = SystemTime::now();
-        let weight = KEYS_PER_STEP * self.backends.settings.limits.max_key_size / 8;
+        let weight = reach * self.backends.settings.limits.max_key_size / 8;
         let send = || {
             node.link(self.worker, Lane::Bulk)
                 .submit(vec![scan.clone()], weight)

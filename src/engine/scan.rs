@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Call;
 use crate::{
-    backend::scan::{Position, stable_hash},
+    backend::scan::{KEYS_PER_STEP, Position, stable_hash},
     command::{Command, ITEM_OVERHEAD},
     config::Access,
     error::{Error, Result},
@@ -31,12 +31,20 @@ impl Call {
             Err(_) => return Err(Error::invalid("page_size", "must not be negative")),
         };
         let mut token: PageToken = request.page_token.parse()?;
-        let (mut keys, mut room) = (Vec::new(), scope.limits().max_reply_size - TOKEN_SIZE);
+        let mut page = Page {
+            keys: Vec::new(),
+            size: page_size,
+            room: scope.limits().max_reply_size.saturating_sub(TOKEN_SIZE),
+        };
+        let mut reach = match token.first_rank {
+            0 => page.next_reach(1, 1),
+            _ => 1,
+        };
 
-        'page: for _ in 0..STEPS_PER_PAGE {
+        for _ in 0..STEPS_PER_PAGE {
             let step = self
                 .caller()
-                .scan(token.at, &pattern, self.span.as_deref())
+                .scan(token.at, &pattern, reach, self.span.as_deref())
                 .await?;
             let end = step.next.map_or(0, |next| next.cursor);
             let same_step = step.from == token.at && end == token.end;
@@ -50,36 +58,40 @@ impl Call {
             ranked.retain(|(rank, _)| !same_step || *rank >= token.first_rank);
             ranked.sort_unstable();
 
-            for (rank, name) in ranked {
-                let size = name.len() + ITEM_OVERHEAD;
-                if keys.is_empty() && size > room {
-                    return Err(Error::ReplyTooLarge);
-                } else if keys.len() == page_size || size > room {
-                    token = PageToken {
-                        at: step.from,
-                        end,
-                        first_rank: rank,
-                    };
-                    break 'page;
+            let fitting = page.fitting(&ranked);
+            if let Some(&(first_rank, _)) = ranked.get(fitting) {
+                match (page.keys.is_empty(), reach, fitting) {
+                    (false, _, _) => {}
+                    (true, 2.., _) => {
+                        reach /= 2;
+                        continue;
+                    }
+                    (true, _, 0) => return Err(Error::ReplyTooLarge),
+                    (true, _, _) => {
+                        page.extend(&ranked[..fitting]);
+                        token = PageToken {
+                            at: step.from,
+                            end,
+                            first_rank,
+                        };
+                    }
                 }
-                room -= size;
-                keys.push(name.to_owned());
+                break;
             }
+            page.extend(&ranked);
             let Some(at) = step.next else {
-                return Ok(pb::ScanResponse {
-                    keys,
-                    next_page_token: String::new(),
-                });
+                return Ok(page.followed_by(String::new()));
             };
             token = PageToken {
                 at,
                 ..PageToken::default()
             };
+            if page.is_nearly_full() {
+                break;
+            }
+            reach = page.next_reach(reach, ranked.len());
         }
-        Ok(pb::ScanResponse {
-            keys,
-            next_page_token: token.to_string(),
-        })
+        Ok(page.followed_by(token.to_string()))
     }
 
     pub async fn remove_prefix(
@@ -155,7 +167,7 @@ impl Call {
         while let Some(at) = position {
             let step = self
                 .caller()
-                .scan(at, &pattern, self.span.as_deref())
+                .scan(at, &pattern, KEYS_PER_STEP, self.span.as_deref())
                 .await?;
             total += take(
                 step.keys
@@ -183,11 +195,63 @@ impl Call {
     }
 }
 
+/// A key's rank within its step, and its name.
+type Ranked<'a> = (u64, &'a str);
+
+struct Page {
+    keys: Vec<String>,
+    /// The most keys that it may hold.
+    size: usize,
+    /// The bytes that further keys may take.
+    room: usize,
+}
+
+impl Page {
+    /// How many of these keys, from the first on, still fit.
+    fn fitting(&self, keys: &[Ranked<'_>]) -> usize {
+        let rooms_left = keys.iter().scan(self.room, |room, (_, name)| {
+            *room = room.checked_sub(name.len() + ITEM_OVERHEAD)?;
+            Some(())
+        });
+        rooms_left.take(self.size - self.keys.len()).count()
+    }
+
+    fn extend(&mut self, keys: &[Ranked<'_>]) {
+        for (_, name) in keys {
+            self.room -= name.len() + ITEM_OVERHEAD;
+            self.keys.push((*name).to_owned());
+        }
+    }
+
+    /// The last few places are not worth the trips that filling them would take.
+    fn is_nearly_full(&self) -> bool {
+        self.keys.len() >= self.size - self.size / 10
+    }
+
+    /// How many keys Redis should examine next, if `matched` of the last `examined` were wanted.
+    /// It aims at three quarters of the free places, so that a step seldom brings too many.
+    fn next_reach(&self, examined: usize, matched: usize) -> usize {
+        let free = self.size - self.keys.len();
+        (3 * examined * (free + 1))
+            .div_ceil(4 * (matched + 1))
+            .min(KEYS_PER_STEP)
+    }
+
+    fn followed_by(self, next_page_token: String) -> pb::ScanResponse {
+        pb::ScanResponse {
+            keys: self.keys,
+            next_page_token,
+        }
+    }
+}
+
 /// Where a Scan goes on.
 ///
-/// SCAN cannot be told how many keys to return, so a page may end in the middle of a step. The
-/// next page then repeats that step, and skips the keys that rank below `first_rank`. If the step
-/// no longer ends at the same cursor, it covers other keys, and none is skipped.
+/// SCAN cannot be told how many keys to return, so a step that does not fit is left to the next
+/// page, or tried again with a shorter reach. Only the shortest step is ever split: the next page
+/// repeats it, and skips the keys that rank below `first_rank`. If it no longer ends at the same
+/// cursor, it covers other keys, and none is skipped. A long step would hardly ever end at the same
+/// cursor on a busy Redis, and so would start over on every page.
 #[derive(Debug, Default, PartialEq)]
 struct PageToken {
     at: Position,

@@ -206,3 +206,35 @@ async fn keys_that_are_not_utf8_break_neither_call(deployment: Deployment) {
 
     assert!(deployment.stored_keys().await.is_empty());
 }
+
+/// Other writes change how far each SCAN of Redis reaches.
+#[tokio::test]
+async fn small_pages_reach_the_end_of_a_busy_keyspace() {
+    const KEYS: usize = 1_200;
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let client = deployment.client();
+    store(&client, numbered("user:", KEYS)).await;
+    let mut request = pb::ScanRequest {
+        page_size: 50,
+        ..scan("user:")
+    };
+    let mut listed = Vec::new();
+
+    for round in 0.. {
+        let page = client
+            .grpc()
+            .scan(request.clone())
+            .await
+            .unwrap()
+            .into_inner();
+        listed.extend(page.keys);
+        assert!(listed.len() < 2 * KEYS, "the listing goes in circles");
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            break;
+        }
+        store(&client, numbered(&format!("other:{round}:"), 10)).await;
+    }
+
+    assert_eq!(BTreeSet::from_iter(listed), numbered("user:", KEYS));
+}
