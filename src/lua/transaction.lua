@@ -26,7 +26,13 @@ for i = 1, guards do
   if not holds(KEYS[i], ARGV[2 * i], ARGV[2 * i + 1]) then return false end
 end
 
-local replies, allowance = {}, nil
+local function attempt(name, keys, args)
+  local succeeded, reply = pcall(run, name, keys, args)
+  if succeeded then return reply end
+  return redis.error_reply(type(reply) == 'table' and reply.err or reply), true
+end
+
+local replies, messages, allowance = {}, {}, nil
 local key_at, arg_at = guards + 1, 2 * guards + 3
 for i = 1, tonumber(ARGV[arg_at - 1]) do
   local measured = ARGV[arg_at] == '1'
@@ -37,13 +43,19 @@ for i = 1, tonumber(ARGV[arg_at - 1]) do
     args[#args + 1] = allowance
   end
 
-  local succeeded, reply = pcall(run, name, keys, args)
-  if not succeeded then
-    reply = redis.error_reply(type(reply) == 'table' and reply.err or reply)
+  if name == 'PUBLISH' then
+    messages[#messages + 1] = { i, keys, args }
+  else
+    local reply, failed = attempt(name, keys, args)
     -- A replica refuses the first write, so nothing has run and the whole can be sent elsewhere.
-    if reply.err:find('^READONLY') then return reply end
+    if failed and reply.err:find('^READONLY') then return reply end
+    if measured then allowance = allowance - size(reply) end
+    replies[i] = reply
   end
-  if measured then allowance = allowance - size(reply) end
-  replies[i] = reply
+end
+
+-- Last, because a replica would publish, and then the repeat elsewhere would publish again.
+for _, message in ipairs(messages) do
+  replies[message[1]] = attempt('PUBLISH', message[2], message[3])
 end
 return replies
