@@ -144,3 +144,23 @@ async fn a_refusal_by_the_acl_of_redis_is_passed_on() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_message_that_does_not_decode_is_the_callers_fault() {
+    let deployment = Deployment::standalone().await;
+    let mut grpc = tonic::client::Grpc::new(deployment.server.channel());
+    // As a request to Get or Batch, its first field is a key that is not UTF-8, or half a message.
+    let garbage = bytes::Bytes::from_static(b"\xFF");
+
+    for rpc in ["Get", "Batch"] {
+        let path = format!("/tallybox.v1.CacheService/{rpc}").parse().unwrap();
+        let codec = tonic_prost::ProstCodec::<bytes::Bytes, ()>::default();
+        grpc.ready().await.unwrap();
+
+        let result = grpc
+            .unary(tonic::Request::new(garbage.clone()), path, codec)
+            .await;
+
+        assert_invalid(result, "request");
+    }
+}

@@ -213,6 +213,19 @@ async fn a_list_may_have_max_items() {
     );
 }
 
+#[tokio::test]
+async fn a_batch_may_name_four_times_max_items_keys() {
+    let deployment = Deployment::standalone().await;
+    let strict = deployment
+        .replica_with(|launch| launch.flag("--max-items", "5"))
+        .await;
+    let client = strict.client().through(Route::Batch);
+    let reads = |times| vec![mget(&["k"; 5]).operation(); times];
+
+    assert_eq!(client.run_all(reads(4)).await.unwrap().len(), 4);
+    assert_past_limit(client.run_all(reads(5)).await, "max_items");
+}
+
 async fn a_read_past_the_reply_limit_is_refused(deployment: Deployment) {
     let (roomy, small) = (deployment.client(), with_64_kib_replies(&deployment).await);
     let large = "x".repeat(65 * KIB);
