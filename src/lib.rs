@@ -50,3 +50,13 @@ mod server;
 mod slot;
 #[cfg(feature = "server")]
 mod telemetry;
+
+/// Settings under which a property test tries the same cases on every run.
+#[cfg(all(test, feature = "server"))]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -3,7 +3,11 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand, builder::BoolishValueParser};
+use clap::{
+    Arg, CommandFactory, FromArgMatches, Parser, Subcommand,
+    builder::BoolishValueParser,
+    error::{ContextKind, ContextValue},
+};
 
 use crate::config::{Config, File, Settings};
 
@@ -67,7 +71,9 @@ pub struct Invocation {
 impl Invocation {
     /// Exits the process for `--help`, `--version` and a mistake in the flags.
     pub fn parse(words: Vec<OsString>) -> Result<Self> {
-        let mut matches = command().get_matches_from(&words);
+        let mut matches = command()
+            .try_get_matches_from(&words)
+            .unwrap_or_else(|error| without_urls(error).exit());
         let mut file = File::default();
         if let Some(path) = matches.get_one::<PathBuf>("config").cloned() {
             file = File::read(&path)?;
@@ -92,6 +98,19 @@ impl Invocation {
     pub fn into_config(self) -> Result<Config> {
         Config::new(self.settings, self.file)
     }
+}
+
+/// clap quotes a word that is out of place, and a URL may hold a password.
+fn without_urls(mut error: clap::Error) -> clap::Error {
+    use ContextKind::{InvalidArg, InvalidSubcommand, InvalidValue};
+    for kind in [InvalidArg, InvalidSubcommand, InvalidValue] {
+        if let Some(ContextValue::String(word)) = error.get(kind)
+            && let Some((scheme, _)) = word.split_once("://")
+        {
+            error.insert(kind, ContextValue::String(format!("{scheme}://...")));
+        }
+    }
+    error
 }
 
 /// A value from the file becomes the flag's default, which is just the precedence wanted.

@@ -24,17 +24,16 @@ pub struct File {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table")]
 pub struct NamespaceTable {
     #[serde(default, deserialize_with = "optional_duration")]
     pub default_ttl: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table")]
 pub struct ClientTable {
     pub name: String,
-    #[serde(default, deserialize_with = "optional_secret")]
     pub token: Option<SecretString>,
     pub token_file: Option<PathBuf>,
     pub certificate_name: Option<String>,
@@ -52,7 +51,7 @@ pub enum Access {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table")]
 pub struct BackendTable {
     pub name: String,
     pub url: SecretString,
@@ -64,7 +63,6 @@ pub struct BackendTable {
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
     pub sentinel_username: Option<String>,
-    #[serde(default, deserialize_with = "optional_secret")]
     pub sentinel_password: Option<SecretString>,
 }
 
@@ -97,11 +95,15 @@ fn take<T: DeserializeOwned + Default>(table: &mut toml::Table, name: &str) -> R
     let Some(value) = table.remove(name) else {
         return Ok(T::default());
     };
-    value.try_into().map_err(|error| {
-        anyhow!(
-            "in `{name}`: {}",
-            error.to_string().trim().replace('\n', " ")
-        )
+    value.try_into().map_err(|error: toml::de::Error| {
+        let report = error.to_string().trim().replace('\n', " ");
+        // A value of the wrong type is quoted in the report, and may be a secret.
+        match report.rsplit_once(", expected ") {
+            Some((_, wanted)) if report.starts_with("invalid type") => {
+                anyhow!("in `{name}`: expected {wanted}")
+            }
+            _ => anyhow!("in `{name}`: {report}"),
+        }
     })
 }
 
@@ -119,11 +121,4 @@ fn optional_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Durat
     parse::duration(&String::deserialize(input)?)
         .map(Some)
         .map_err(serde::de::Error::custom)
-}
-
-/// Unlike the derived code, does not quote a secret that was written as a number.
-fn optional_secret<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SecretString>, D::Error> {
-    let text = String::deserialize(input)
-        .map_err(|_| serde::de::Error::custom("expected a quoted string"))?;
-    Ok(Some(text.into()))
 }

@@ -60,6 +60,12 @@ impl RedisUrl {
     }
 }
 
+fn has_stray_credentials(after_scheme: &str) -> bool {
+    after_scheme
+        .split_once(['/', '?', '#'])
+        .is_some_and(|(_, after_host)| after_host.contains('@'))
+}
+
 fn parse_plain(url: &str) -> Result<ConnectionInfo> {
     let info = url.into_connection_info().map_err(|error| {
         anyhow!("{error}; characters such as / and # in a password must be percent-encoded")
@@ -78,6 +84,10 @@ impl FromStr for RedisUrl {
         let url = url.trim();
         ensure!(!url.is_empty(), "it is empty");
         match url.split_once("://") {
+            // Part of the password would be taken for the host, and so be logged and looked up.
+            Some((scheme, rest)) if scheme != "unix" && has_stray_credentials(rest) => {
+                bail!("characters such as /, ? and # in a password must be percent-encoded")
+            }
             Some(("redis" | "rediss" | "valkey" | "valkeys" | "unix", _)) => Ok(Self {
                 info: parse_plain(url)?,
                 sentinels: None,
@@ -112,6 +122,9 @@ impl fmt::Display for RedisUrl {
 
 #[cfg(test)]
 mod tests {
+    use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -142,6 +155,41 @@ mod tests {
         ] {
             let error = url.parse::<RedisUrl>().err().unwrap();
             assert!(!format!("{error:#}").contains("hunter2"), "{error:#}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_password_survives_percent_encoding(password in ".{1,20}", sentinel: bool) {
+            let encoded = utf8_percent_encode(&password, NON_ALPHANUMERIC);
+            let text = match sentinel {
+                true => format!("redis+sentinel://:{encoded}@one,two/main"),
+                false => format!("redis://:{encoded}@one"),
+            };
+
+            let url: RedisUrl = text.parse().unwrap();
+
+            prop_assert_eq!(url.info.redis_settings().password(), Some(&*password));
+        }
+
+        #[test]
+        fn a_password_that_was_not_encoded_is_still_never_shown(
+            text in r"rediss?(\+sentinel)?://(app)?:[0-9:/@,#?%\[\]]{0,3}hunter2[0-9:/@,#?%]{0,3}@one(,two)?(/main)?(/3)?",
+        ) {
+            let shown = text.parse::<RedisUrl>().map_or_else(|error| format!("{error:#}"), |url| url.to_string());
+
+            prop_assert!(!shown.contains("hunter2"), "{shown}");
+        }
+
+        #[test]
+        fn any_text_is_a_url_or_is_refused_with_a_cause(
+            text in r"((rediss?(\+sentinel)?|unix)://)?([:/@,#?%=&\[\]]|[a-z0-9]{1,3}|.){0,12}",
+        ) {
+            let shown = text.parse::<RedisUrl>().map_or_else(|error| error.to_string(), |url| url.to_string());
+
+            prop_assert!(!shown.is_empty());
         }
     }
 }

@@ -304,3 +304,32 @@ impl FromStr for PageToken {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_page_token_is_read_as_it_was_written(shard: u16, [node, cursor, end, first_rank]: [u64; 4]) {
+            let token = PageToken { at: Position { shard, node, cursor }, end, first_rank };
+
+            prop_assert!(token.to_string().len() < TOKEN_SIZE);
+            prop_assert_eq!(token.to_string().parse(), Ok(token));
+        }
+
+        #[test]
+        fn any_other_text_is_a_page_token_or_is_refused_by_name(
+            text in r"([+-]?[0-9a-g]{0,18}\.){3,5}[0-9a-f]{0,18}|.{0,40}",
+        ) {
+            match text.parse::<PageToken>() {
+                Ok(token) => prop_assert_eq!(token.to_string().parse(), Ok(token)),
+                Err(error) => prop_assert!(error.to_string().contains("page_token")),
+            }
+        }
+    }
+}

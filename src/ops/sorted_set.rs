@@ -270,3 +270,27 @@ impl From<Bound> for Arg {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_bound_is_refused_or_reaches_redis_as_the_same_number(
+            text in r"\(?[+-]?(inf|nan|[0-9]{0,20}\.?[0-9]{0,20}(e-?[0-9]{1,3})?)|.{0,8}",
+        ) {
+            if let Ok(bound) = Bound::parse("min", &text) {
+                let sent = match Arg::from(bound) {
+                    Arg::Bytes(bytes) => String::from_utf8(bytes.into()).unwrap(),
+                    Arg::Integer(number) => number.to_string(),
+                };
+                prop_assert_eq!(Bound::parse("min", &sent), Ok(bound));
+            }
+        }
+    }
+}
