@@ -1,4 +1,7 @@
 //! What the server holds on behalf of its callers, counted so that it stays bounded.
+//!
+//! No connection may hold more than it leaves free. So one alone gets half of a cap, and however
+//! many are greedy, each stops while there is still as much room for the next.
 
 use std::sync::{
     Arc,
@@ -17,51 +20,53 @@ const UNCOUNTED: usize = 4 * 1024;
 /// The least that a read is expected to return.
 const SMALLEST_GUESS: usize = 4 * 1024;
 
+/// What is counted.
+#[derive(Clone, Copy)]
+enum Kind {
+    Calls,
+    /// Health calls need no credential, so they must not use up the room for other calls.
+    Probes,
+    Bytes,
+}
+
+#[derive(Default)]
+struct Usage([AtomicUsize; 3]);
+
+impl Usage {
+    fn of(&self, kind: Kind) -> usize {
+        self.0[kind as usize].load(Relaxed)
+    }
+}
+
 /// The server's totals.
 pub struct Capacity {
-    calls: Meter,
-    bytes: Meter,
+    used: Usage,
+    max_calls: usize,
+    max_bytes: usize,
 }
 
 impl Capacity {
     pub fn new(limits: &Limits) -> Self {
         Self {
-            calls: Meter::new(limits.max_calls),
-            bytes: Meter::new(limits.max_bytes_in_flight),
+            used: Usage::default(),
+            max_calls: limits.max_calls,
+            max_bytes: limits.max_bytes_in_flight,
         }
     }
 
     pub fn calls(&self) -> usize {
-        self.calls.used.load(Relaxed)
+        self.used.of(Kind::Calls)
     }
 
     pub fn bytes(&self) -> usize {
-        self.bytes.used.load(Relaxed)
-    }
-}
-
-struct Meter {
-    used: AtomicUsize,
-    cap: usize,
-}
-
-impl Meter {
-    fn new(cap: usize) -> Self {
-        Self {
-            used: AtomicUsize::new(0),
-            cap,
-        }
-    }
-
-    fn has_room(&self, amount: usize) -> bool {
-        self.used.load(Relaxed) + amount <= self.cap
+        self.used.of(Kind::Bytes)
     }
 }
 
 /// One connection's share of the capacity.
 pub struct Account {
     capacity: Arc<Capacity>,
-    bytes: Meter,
+    used: Usage,
     reply_guess: AtomicUsize,
     transfers_begun: AtomicUsize,
     transfers_ended: AtomicUsize,
@@ -70,9 +75,8 @@ pub struct Account {
 impl Account {
     pub fn open(capacity: Arc<Capacity>) -> Arc<Self> {
         Arc::new(Self {
-            // Half, so that a peer that never reads cannot starve the others.
-            bytes: Meter::new(capacity.bytes.cap / 2),
             capacity,
+            used: Usage::default(),
             reply_guess: AtomicUsize::new(SMALLEST_GUESS),
             transfers_begun: AtomicUsize::new(0),
             transfers_ended: AtomicUsize::new(0),
@@ -80,12 +84,40 @@ impl Account {
     }
 
     pub fn admit(self: &Arc<Self>) -> Result<Admission> {
-        let calls = &self.capacity.calls;
-        let admission = Admission(self.clone());
-        if calls.used.fetch_add(1, Relaxed) >= calls.cap {
+        self.admit_as(Kind::Calls, self.has_place(Kind::Calls))
+    }
+
+    /// A connection's first health call is always admitted, or load would get the server restarted.
+    pub fn admit_probe(self: &Arc<Self>) -> Result<Admission> {
+        let is_first = self.used.of(Kind::Probes) == 0;
+        self.admit_as(Kind::Probes, is_first || self.has_place(Kind::Probes))
+    }
+
+    fn has_place(&self, kind: Kind) -> bool {
+        self.used.of(kind) + self.capacity.used.of(kind) < self.capacity.max_calls
+    }
+
+    fn admit_as(self: &Arc<Self>, kind: Kind, has_place: bool) -> Result<Admission> {
+        if !has_place {
             return Err(Error::Overloaded("max_calls"));
         }
-        Ok(admission)
+        self.take(kind, 1);
+        Ok(Admission {
+            account: self.clone(),
+            kind,
+        })
+    }
+
+    fn take(&self, kind: Kind, amount: usize) {
+        for usage in [&self.used, &self.capacity.used] {
+            usage.0[kind as usize].fetch_add(amount, Relaxed);
+        }
+    }
+
+    fn give_back(&self, kind: Kind, amount: usize) {
+        for usage in [&self.used, &self.capacity.used] {
+            usage.0[kind as usize].fetch_sub(amount, Relaxed);
+        }
     }
 
     /// Of the whole server.
@@ -101,7 +133,12 @@ impl Account {
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {
-        bytes <= UNCOUNTED || (self.bytes.has_room(bytes) && self.capacity.bytes.has_room(bytes))
+        bytes <= UNCOUNTED || self.can_count(bytes)
+    }
+
+    fn can_count(&self, more: usize) -> bool {
+        let (own, all) = (self.used.of(Kind::Bytes), self.capacity.bytes());
+        (own + more) + (all + more) <= self.capacity.max_bytes
     }
 
     /// A size that this connection's next read will probably not pass.
@@ -134,17 +171,20 @@ impl Account {
 }
 
 /// One call's place among the calls in flight.
-pub struct Admission(Arc<Account>);
+pub struct Admission {
+    account: Arc<Account>,
+    kind: Kind,
+}
 
 impl Admission {
     pub fn account(&self) -> &Arc<Account> {
-        &self.0
+        &self.account
     }
 }
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.0.capacity.calls.used.fetch_sub(1, Relaxed);
+        self.account.give_back(self.kind, 1);
     }
 }
 
@@ -169,9 +209,7 @@ impl Charge {
 
     pub fn try_add(&mut self, bytes: usize) -> Result<()> {
         let more = counted(self.bytes + bytes) - counted(self.bytes);
-        if more > 0
-            && !(self.account.bytes.has_room(more) && self.account.capacity.bytes.has_room(more))
-        {
+        if more > 0 && !self.account.can_count(more) {
             return Err(Error::Overloaded("max_bytes_in_flight"));
         }
         self.add(bytes);
@@ -183,21 +221,15 @@ impl Charge {
         let more = counted(self.bytes + bytes) - counted(self.bytes);
         self.bytes += bytes;
         if more > 0 {
-            self.meters()
-                .for_each(|meter| _ = meter.used.fetch_add(more, Relaxed));
+            self.account.take(Kind::Bytes, more);
         }
     }
 
     pub fn clear(&mut self) {
         let held = counted(std::mem::take(&mut self.bytes));
         if held > 0 {
-            self.meters()
-                .for_each(|meter| _ = meter.used.fetch_sub(held, Relaxed));
+            self.account.give_back(Kind::Bytes, held);
         }
-    }
-
-    fn meters(&self) -> impl Iterator<Item = &Meter> {
-        [&self.account.bytes, &self.account.capacity.bytes].into_iter()
     }
 }
 

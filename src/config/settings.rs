@@ -190,10 +190,10 @@ pub struct Limits {
     /// Most operations, and most guards, in a Transaction
     #[arg(long, value_name = "COUNT", default_value = "128", value_parser = count)]
     pub max_transaction_operations: usize,
-    /// Most calls in flight, open streams included
+    /// Most calls in flight, open streams included; a connection may hold as many as it leaves free
     #[arg(long, value_name = "COUNT", default_value = "32768", value_parser = count)]
     pub max_calls: usize,
-    /// Most bytes of requests and replies held at once; one connection may hold half
+    /// Most bytes of requests and replies held at once; a connection may hold as much as it leaves free
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     pub max_bytes_in_flight: usize,
     /// Most open Subscribe streams

@@ -4,7 +4,7 @@ use std::{
     marker::PhantomData,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use bytes::{Buf, Bytes};
@@ -21,7 +21,7 @@ use tonic::{
 };
 
 use crate::{
-    capacity::Charge,
+    capacity::{Account, Charge, Transfer},
     engine::Call,
     error::{Error, Result},
 };
@@ -32,14 +32,27 @@ const BUFFER: usize = 256;
 /// Up to this many times `max_items`, a list is left to its operation, whose error names it.
 const LISTS_SLACK: usize = 8;
 
+/// The flag and length that gRPC puts before each message.
+pub const PREFIX: usize = 5;
+
+/// A stream that has read more than this gives up its buffer between messages.
+const LARGEST_KEPT: usize = 16 << 10;
+
 pub struct Inbound<M> {
-    messages: Streaming<Result<M>>,
-    held: Arc<Mutex<Held>>,
+    messages: Streaming<(usize, Result<M>)>,
+    source: Arc<Mutex<Source>>,
     size_limit: usize,
+    most_fields: usize,
 }
 
-struct Held {
+struct Source {
+    body: Incoming,
+    account: Arc<Account>,
     charge: Charge,
+    /// Bytes received of messages not yet taken.
+    buffered: usize,
+    /// Set while the rest of a message is awaited.
+    unfinished: Option<Transfer>,
     /// Set if the body was cut short for lack of room.
     refusal: Option<Error>,
 }
@@ -47,45 +60,50 @@ struct Held {
 impl<M: Message + Default + 'static> Inbound<M> {
     pub fn new(call: &Call, body: Incoming) -> Self {
         let limits = &call.engine().config.settings.limits;
-        let held = Arc::new(Mutex::new(Held {
-            charge: call.session.account.charge(),
+        let account = call.session.account.clone();
+        let source = Arc::new(Mutex::new(Source {
+            body,
+            charge: account.charge(),
+            account,
+            buffered: 0,
+            unfinished: None,
             refusal: None,
         }));
         let most_fields = limits.max_items.max(limits.max_transaction_operations) * LISTS_SLACK;
+        Self::reading(source, limits.max_request_size, most_fields)
+    }
+
+    fn reading(source: Arc<Mutex<Source>>, size_limit: usize, most_fields: usize) -> Self {
         let decoder = MessageDecoder {
             most_fields,
             message: PhantomData,
         };
-        let size_limit = limits.max_request_size;
-        let messages = Streaming::new_request(
-            decoder,
-            Counted {
-                body,
-                held: held.clone(),
-            },
-            None,
-            Some(size_limit),
-        );
+        let body = Counted(source.clone());
         Self {
-            messages,
-            held,
+            messages: Streaming::new_request(decoder, body, None, Some(size_limit)),
+            source,
             size_limit,
+            most_fields,
         }
     }
 
     /// Cancel safe.
     pub async fn next(&mut self) -> Result<Option<M>> {
         match self.messages.message().await {
-            Ok(message) => message.transpose(),
+            Ok(None) => Ok(None),
+            Ok(Some((size, message))) => {
+                let mut source = self.source.lock();
+                source.buffered -= PREFIX + size;
+                source.unfinished = None;
+                message.map(Some)
+            }
             Err(status) if status.code() == Code::OutOfRange => {
                 Err(Error::RequestTooLarge(self.size_limit))
             }
-            Err(status) => Err(self
-                .held
-                .lock()
-                .refusal
-                .take()
-                .unwrap_or_else(|| unreadable(status.message()))),
+            Err(status) => {
+                let refusal = self.source.lock().refusal.take();
+                Err(refusal.unwrap_or_else(|| unreadable(status.message())))
+            }
         }
     }
 
@@ -97,14 +115,23 @@ impl<M: Message + Default + 'static> Inbound<M> {
         }
     }
 
-    /// The bytes read since the last `release`.
+    /// The bytes of the messages taken since the last `release`.
     pub fn held(&self) -> usize {
-        self.held.lock().charge.bytes()
+        let source = self.source.lock();
+        source.charge.bytes() - source.buffered
     }
 
     /// Says that the messages taken so far are no longer in memory.
-    pub fn release(&self) {
-        self.held.lock().charge.clear();
+    pub fn release(&mut self) {
+        let mut source = self.source.lock();
+        let (read, buffered) = (source.charge.bytes(), source.buffered);
+        source.charge.clear();
+        source.charge.add(buffered);
+        drop(source);
+        // tonic's buffer never shrinks, so an idle stream would keep room for its largest message.
+        if read > LARGEST_KEPT && buffered == 0 {
+            *self = Self::reading(self.source.clone(), self.size_limit, self.most_fields);
+        }
     }
 }
 
@@ -112,29 +139,33 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::invalid("request", format!("could not be read: {cause}"))
 }
 
-struct Counted {
-    body: Incoming,
-    held: Arc<Mutex<Held>>,
-}
+struct Counted(Arc<Mutex<Source>>);
 
 impl Body for Counted {
     type Data = Bytes;
     type Error = tonic::codegen::StdError;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
-        if let Some(data) = frame
-            .as_ref()
-            .and_then(|frame| frame.as_ref().ok()?.data_ref())
+        let source = &mut *self.0.lock();
+        let Poll::Ready(frame) = Pin::new(&mut source.body).poll_frame(context) else {
+            if source.buffered > 0 {
+                source
+                    .unfinished
+                    .get_or_insert_with(|| source.account.transfer());
+            }
+            return Poll::Pending;
+        };
+        if let Some(Ok(frame)) = &frame
+            && let Some(data) = frame.data_ref()
         {
-            let mut held = self.held.lock();
-            if let Err(error) = held.charge.try_add(data.len()) {
-                held.refusal = Some(error.clone());
+            if let Err(error) = source.charge.try_add(data.len()) {
+                source.refusal = Some(error.clone());
                 return Poll::Ready(Some(Err(error.into())));
             }
+            source.buffered += data.len();
         }
         Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
     }
@@ -173,11 +204,13 @@ fn count_fields(mut message: &[u8]) -> Result<usize, DecodeError> {
 }
 
 impl<M: Message + Default> Decoder for MessageDecoder<M> {
-    type Item = Result<M>;
+    /// With its size on the wire.
+    type Item = (usize, Result<M>);
     type Error = Status;
 
     fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<Self::Item>, Status> {
-        Ok(Some(self.read(source.copy_to_bytes(source.remaining()))))
+        let size = source.remaining();
+        Ok(Some((size, self.read(source.copy_to_bytes(size)))))
     }
 
     fn buffer_settings(&self) -> BufferSettings {

@@ -6,11 +6,11 @@ use std::{
     task::{Context, Poll},
 };
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture, stream};
 use http::{HeaderValue, header::CONTENT_TYPE};
 use http_body::{Body as HttpBody, Frame};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
 use prost::Message;
 use tonic::{
     Status,
@@ -19,6 +19,7 @@ use tonic::{
 };
 use tonic_prost::ProstEncoder;
 
+use super::inbound::PREFIX;
 use crate::{
     capacity::{Account, Admission, Charge, Transfer},
     error::{Error, Result},
@@ -35,7 +36,15 @@ const FRAME: usize = 32 << 10;
 pub fn reply<M: Message + 'static>(message: M, admission: Admission) -> Response {
     let account = admission.account();
     let mut kept = Some((account.charge(), (account.transfer(), admission)));
-    let body = encode(stream::iter([Ok(message)])).map_frame(move |frame| {
+    let encoder = ProstEncoder::new(BufferSettings::new(BUFFER, FRAME));
+    let body = EncodeBody::new_server(
+        encoder,
+        stream::iter([Ok(message)]),
+        None,
+        Default::default(),
+        None,
+    );
+    let body = body.map_frame(move |frame| {
         frame.map_data(|bytes| match kept.take() {
             Some((charge, call)) => counted::<(Transfer, Admission)>(bytes, charge, call),
             None => bytes,
@@ -44,14 +53,54 @@ pub fn reply<M: Message + 'static>(message: M, admission: Admission) -> Response
     grpc(Body::new(body))
 }
 
+/// Each frame has a buffer of its own. tonic's encoder has one for the whole stream, which never
+/// shrinks, so every idle subscriber would keep room for the largest message that it ever got.
 pub fn replies<M: Message + 'static>(
     messages: impl Stream<Item = Result<M>> + Send + 'static,
     account: Arc<Account>,
 ) -> Response {
-    let body = encode(messages.map(|message| message.map_err(Status::from)));
-    grpc(Body::new(body.map_frame(move |frame| {
-        frame.map_data(|bytes| counted(bytes, account.charge(), ()))
-    })))
+    let start = (Box::pin(messages), account, None);
+    let frames = stream::unfold(Some(start), async |state| {
+        let (mut messages, account, mut end) = state?;
+        let mut frame = Vec::new();
+        while end.is_none() && frame.len() < FRAME {
+            let next = match messages.next().now_or_never() {
+                Some(next) => next,
+                None if frame.is_empty() => messages.next().await,
+                None => break,
+            };
+            match next {
+                Some(Ok(message)) => append(&message, &mut frame),
+                Some(Err(error)) => end = Some(Status::from(error)),
+                None => end = Some(Status::ok("")),
+            }
+        }
+        match end {
+            Some(status) if frame.is_empty() => Some((trailers(&status), None)),
+            end => {
+                let data = counted(frame.into(), account.charge(), account.transfer());
+                Some((Ok(Frame::data(data)), Some((messages, account, end))))
+            }
+        }
+    });
+    grpc(Body::new(StreamBody::new(frames.fuse())))
+}
+
+/// Uncompressed, after its length.
+fn append(message: &impl Message, frame: &mut Vec<u8>) {
+    let size = message.encoded_len();
+    frame.reserve(PREFIX + size);
+    frame.put_u8(0);
+    frame.put_u32(size as u32);
+    message
+        .encode(frame)
+        .expect("a Vec has room for any message");
+}
+
+fn trailers(status: &Status) -> Result<Frame<Bytes>, Status> {
+    let mut trailers = http::HeaderMap::new();
+    status.add_header(&mut trailers)?;
+    Ok(Frame::trailers(trailers))
 }
 
 pub fn failure(error: Error) -> Response {
@@ -66,13 +115,6 @@ pub fn until(response: Response, end: impl Future<Output = Error> + Send + 'stat
             end: Some(end.boxed()),
         })
     })
-}
-
-fn encode<M: Message, S: Stream<Item = Result<M, Status>>>(
-    messages: S,
-) -> EncodeBody<ProstEncoder<M>, S> {
-    let encoder = ProstEncoder::new(BufferSettings::new(BUFFER, FRAME));
-    EncodeBody::new_server(encoder, messages, None, Default::default(), None)
 }
 
 fn grpc(body: Body) -> Response {
@@ -129,12 +171,7 @@ impl HttpBody for Until {
             }
             (Poll::Pending, Poll::Ready(error)) => {
                 *end = None;
-                let mut trailers = http::HeaderMap::new();
-                Poll::Ready(Some(
-                    Status::from(error)
-                        .add_header(&mut trailers)
-                        .map(|()| Frame::trailers(trailers)),
-                ))
+                Poll::Ready(Some(trailers(&error.into())))
             }
         }
     }

@@ -3,11 +3,15 @@
 use std::{convert::Infallible, sync::Arc};
 
 use anyhow::Result;
+use futures_util::{StreamExt, stream};
 use hyper::body::Incoming;
-use tonic::Status;
+use tonic::{Code, Status};
 use tonic_health::{
     ServingStatus,
-    pb::health_server::HealthServer,
+    pb::{
+        HealthCheckResponse, health_check_response::ServingStatus as WireStatus,
+        health_server::HealthServer,
+    },
     server::{HealthReporter, HealthService},
 };
 use tonic_reflection::{pb as reflection, server::Builder};
@@ -17,7 +21,7 @@ use super::{
     headers::Known,
     outbound::{self, Response},
 };
-use crate::{engine::Session, error::Error, pb};
+use crate::{capacity::Admission, engine::Session, error::Error, pb};
 
 /// These requests hold a name and no more.
 const REQUEST_LIMIT: usize = 16 << 10;
@@ -95,12 +99,33 @@ impl StandardServices {
 
     /// Needs no credential.
     pub async fn serve_health(&self, session: &Arc<Session>, request: Request) -> Response {
-        match request.uri().path() {
-            // Not admitted like a call: a probe that failed under load would only add to the load.
-            "/grpc.health.v1.Health/Check" => answer(&self.health, request).await,
-            "/grpc.health.v1.Health/Watch" => stream(&self.health, session, request, false).await,
-            _ => Status::unimplemented("this address has no such method").into_http(),
-        }
+        let watching = match request.uri().path() {
+            "/grpc.health.v1.Health/Check" => false,
+            "/grpc.health.v1.Health/Watch" => true,
+            _ => return Status::unimplemented("this address has no such method").into_http(),
+        };
+        let admission = match session.account.admit_probe() {
+            Ok(admission) => admission,
+            Err(error) => return outbound::failure(error),
+        };
+        let response = {
+            // The answer waits for nothing but the request.
+            let _transfer = session.account.transfer();
+            answer(&self.health, request).await
+        };
+        let status = Status::from_header_map(response.headers());
+        let response = match status.map(|status| status.code()) {
+            // tonic-health ends such a Watch, which the protocol keeps open.
+            Some(Code::NotFound) if watching => {
+                let unknown = HealthCheckResponse {
+                    status: WireStatus::ServiceUnknown.into(),
+                };
+                let updates = stream::iter([Ok(unknown)]).chain(stream::pending());
+                outbound::replies(updates, session.account.clone())
+            }
+            _ => response,
+        };
+        until_shutdown(response, session, admission)
     }
 
     pub async fn serve(&self, session: &Arc<Session>, request: Request) -> Response {
@@ -111,7 +136,11 @@ impl StandardServices {
             }
             _ => return self.serve_health(session, request).await,
         };
-        stream(service, session, request, true).await
+        let known = session.authenticate(Known::find(request.headers()).authorization);
+        match known.and_then(|()| session.account.admit()) {
+            Ok(admission) => until_shutdown(answer(service, request).await, session, admission),
+            Err(error) => outbound::failure(error),
+        }
     }
 }
 
@@ -120,24 +149,10 @@ async fn answer(service: &Service, request: Request) -> Response {
     response
 }
 
-/// A stream counts as a call, and ends at shutdown, which would otherwise wait for it.
-async fn stream(
-    service: &Service,
-    session: &Arc<Session>,
-    request: Request,
-    for_clients_only: bool,
-) -> Response {
-    let known = if for_clients_only {
-        session.authenticate(Known::find(request.headers()).authorization)
-    } else {
-        Ok(())
-    };
-    let admission = match known.and_then(|()| session.account.admit()) {
-        Ok(admission) => admission,
-        Err(error) => return outbound::failure(error),
-    };
+/// Keeps a call's place while it streams, and ends it at shutdown, which would otherwise wait.
+fn until_shutdown(response: Response, session: &Session, admission: Admission) -> Response {
     let stopping = session.engine.stopping.clone();
-    outbound::until(answer(service, request).await, async move {
+    outbound::until(response, async move {
         let _admission = admission;
         stopping.cancelled().await;
         Error::ShuttingDown

@@ -122,3 +122,25 @@ pub async fn accept_each<T, A>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failure_to_accept_is_followed_by_a_pause() {
+        let attempts = Cell::new(0);
+        let fail = async || -> io::Result<((), ())> {
+            assert_eq!(attempts.replace(1), 0, "tried again at once");
+            Err(rustix::io::Errno::MFILE.into())
+        };
+
+        accept_each(fail, drop).now_or_never();
+
+        assert_eq!(attempts.get(), 1);
+    }
+}

@@ -48,7 +48,10 @@ pub struct Exchange<'a> {
     finished: usize,
     writes: bool,
     retries: Retries,
+    /// For the replies not yet taken.
     charge: Charge,
+    /// For the commands, which take many times the memory of the request that they came from.
+    upkeep: Charge,
 }
 
 /// The commands whose results go into one gRPC reply.
@@ -99,6 +102,11 @@ impl Step {
         self.command.effect != Effect::Read
     }
 
+    /// Roughly what it takes beside its data: as an operation, as a step, and encoded for Redis.
+    fn memory(&self) -> usize {
+        768 + 96 * self.command.args.len()
+    }
+
     /// A collision only orders two commands that did not need it.
     fn key_hash(&self) -> u64 {
         FixedState::default().hash_one(self.command.key.as_bytes())
@@ -116,6 +124,7 @@ impl<'a> Exchange<'a> {
             writes: false,
             retries: Retries::default(),
             charge,
+            upkeep: caller.account.charge(),
         }
     }
 
@@ -142,17 +151,13 @@ impl<'a> Exchange<'a> {
 
         let added = &self.steps[first..];
         let overhead: usize = added.iter().map(|step| step.command.overhead).sum();
-        let Some(room) = self
-            .caller
-            .backends
-            .settings
-            .limits
-            .max_reply_size
-            .checked_sub(ENVELOPE + taken + overhead)
-        else {
-            self.steps.truncate(first);
-            return Err(Error::ReplyTooLarge);
-        };
+        let limit = self.caller.backends.settings.limits.max_reply_size;
+        let room = limit.checked_sub(ENVELOPE + taken + overhead);
+        let memory = taken + added.iter().map(Step::memory).sum::<usize>();
+        let room = (room.ok_or(Error::ReplyTooLarge))
+            .and_then(|room| self.upkeep.try_add(memory).map(|()| room))
+            .inspect_err(|_| self.steps.truncate(first))?;
+        let added = &self.steps[first..];
         self.writes |= added.iter().any(Step::writes);
         self.groups.push(Group {
             steps: first..self.steps.len(),

@@ -15,10 +15,14 @@ use self::{
 use super::Call;
 use crate::{
     backend::Backends,
+    capacity::Charge,
     config::Limits,
     error::{Error, Result},
     pb::{self, subscribe_response::Event as Wire},
 };
+
+/// What a channel or prefix costs besides its bytes, in the filter and in the hub.
+const NAME_OVERHEAD: usize = 256;
 
 pub struct Subscriptions {
     /// Each subscriber sends two requests in its life, so `max_subscribers` bounds the queue.
@@ -56,6 +60,7 @@ pub struct Subscription {
     mailbox: Arc<Mailbox>,
     requests: mpsc::UnboundedSender<Request>,
     _place: OwnedSemaphorePermit,
+    _names: Charge,
 }
 
 impl Drop for Subscription {
@@ -68,6 +73,9 @@ impl Call {
     /// Returns once Redis has confirmed the subscription.
     pub async fn subscribe(&self, request: pb::SubscribeRequest) -> Result<Subscription> {
         let filter = self.filter(&request)?;
+        let mut names = self.session.account.charge();
+        let count = request.channels.len() + request.prefixes.len();
+        names.try_add(request.encoded_len() + count * NAME_OVERHEAD)?;
         let Subscriptions {
             requests,
             backlogs,
@@ -90,6 +98,7 @@ impl Call {
             mailbox,
             requests: requests.clone(),
             _place: place,
+            _names: names,
         };
         confirmation
             .await
