@@ -2,6 +2,8 @@
 //!
 //! The Redis is `$TALLYBOX_TEST_REDIS`, or else `valkey-server` or `redis-server` from `PATH`.
 
+mod operating;
+mod security;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod support;
 
