@@ -8,7 +8,7 @@ SCRIPTS = $(shell grep -lsE '^.!/usr/bin/env bash' scripts/* .ci/*)
 # Where scripts/ensure-tools puts what the machine lacks.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help run test faults bench lint redis
+.PHONY: help run test faults bench stress lint redis
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
@@ -25,6 +25,9 @@ faults: redis ## Run a long round of the fault suite, and show recovery times
 
 bench: redis ## Measure the release build against its baselines
 	cargo bench --locked --bench bench -- $(ARGS)
+
+stress: redis ## Overload the release build, and soak it for ten minutes
+	cargo bench --locked --bench stress -- $(ARGS)
 
 lint: ## Check the Rust, the protos and the shell scripts
 	@cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
