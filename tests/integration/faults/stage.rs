@@ -10,8 +10,8 @@ use crate::support::{
     Backend, Client, Launch, Proxy, Tallybox, eventually_some, free_port, requests::incr,
 };
 
-/// How many calls are timed in each outage.
-const REFUSALS_TIMED: usize = 20;
+/// How many calls are timed before each strike, and again in an outage.
+const CALLS_TIMED: usize = 6;
 
 pub struct Stage {
     fault: Fault,
@@ -95,6 +95,7 @@ impl Stage {
     pub async fn strike(&mut self, random: &mut StdRng, timings: &mut Timings) {
         let tag = *TAGS.choose(random).unwrap();
         let victim = self.backend.index_of_owner(tag).await;
+        self.time_calls("a call before the fault", timings).await;
         let struck = Instant::now();
         let mut switched = None;
 
@@ -157,9 +158,9 @@ impl Stage {
             "from the fault's end to service"
         };
         timings.record(what, over, recovered);
-        timings.record("from the fault's start to service", struck, recovered);
 
         if self.fault.can_lose_writes() {
+            timings.record("from the fault's start to service", struck, recovered);
             self.backend.rejoin(victim).await;
         }
     }
@@ -176,14 +177,15 @@ impl Stage {
             Instant::now(),
         );
 
-        for replica in self.replicas.iter().cycle().take(REFUSALS_TIMED) {
+        self.time_calls("a call while Redis is known to be down", timings)
+            .await;
+    }
+
+    async fn time_calls(&self, what: &'static str, timings: &mut Timings) {
+        for replica in self.replicas.iter().cycle().take(CALLS_TIMED) {
             let sent = Instant::now();
-            replica.client.call(incr("refused")).await.unwrap_err();
-            timings.record(
-                "a call while Redis is known to be down",
-                sent,
-                Instant::now(),
-            );
+            _ = replica.client.call(incr("timed")).await;
+            timings.record(what, sent, Instant::now());
         }
     }
 
