@@ -123,6 +123,10 @@ impl Key {
         self.split().1
     }
 
+    pub fn shares_namespace(&self, other: &Key) -> bool {
+        other.0.starts_with(self.split().0)
+    }
+
     pub fn is_helper(&self) -> bool {
         self.name().first() == Some(&HELPER_MARK)
     }

@@ -7,14 +7,17 @@ use std::{mem, pin::pin, sync::Arc, time::Duration};
 
 use deadpool_redis::Connection;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use redis::{Cmd, ConnectionAddr, Pipeline, PushKind, Value, aio::MultiplexedConnection};
+use redis::{ConnectionAddr, PushKind, Value, aio::MultiplexedConnection};
 use tokio::{
     select,
     sync::{mpsc, oneshot, watch},
     time::{Instant, sleep, timeout},
 };
 
-use super::connector::{Cause, Connector};
+use super::{
+    connector::{Cause, Connector},
+    trip::{Outgoing, Trip},
+};
 
 /// The bytes that the trips in flight may carry, there and back. This bounds Redis's buffers.
 const WEIGHT_IN_FLIGHT: usize = 24 << 20;
@@ -46,7 +49,7 @@ impl Fault {
 type Answer = Result<Vec<Value>, Fault>;
 
 struct Job {
-    commands: Vec<Cmd>,
+    commands: Vec<Outgoing>,
     weight: usize,
     answer: oneshot::Sender<Answer>,
 }
@@ -76,7 +79,7 @@ impl Link {
 
     /// Queues commands to be sent together and in order. `weight` bounds their bytes, both ways.
     /// Dropping the future before they are sent withdraws them.
-    pub fn submit(&self, commands: Vec<Cmd>, weight: usize) -> Ticket {
+    pub fn submit(&self, commands: Vec<Outgoing>, weight: usize) -> Ticket {
         let (answer, ticket) = oneshot::channel();
         _ = self.jobs.send(Job {
             commands,
@@ -249,10 +252,11 @@ async fn travel(
     connector: Arc<Connector>,
 ) -> (usize, Verdict) {
     let counts: Vec<_> = jobs.iter().map(|job| job.commands.len()).collect();
-    let mut pipeline = Pipeline::with_capacity(counts.iter().sum());
-    for command in jobs.iter_mut().flat_map(|job| mem::take(&mut job.commands)) {
-        pipeline.add_command(command);
+    let mut trip = Trip::with_capacity(counts.iter().sum());
+    for job in &mut jobs {
+        trip.add(mem::take(&mut job.commands));
     }
+    let (pipeline, shares) = trip.pack();
 
     let started = Instant::now();
     let replies = connection
@@ -265,6 +269,7 @@ async fn travel(
 
     let verdict = match replies {
         Ok(replies) => {
+            let replies = shares.share_out(replies);
             let verdict = if replies.iter().any(needs_new_connection) {
                 Verdict::Spent
             } else {

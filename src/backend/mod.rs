@@ -5,7 +5,7 @@
 //! failover     which deployment is active
 //! deployment   its health, and its `topology` as `discovery` finds it
 //! node         one server, with two links for each worker
-//! link         one shared connection from the `connector`, which packs jobs into pipelines
+//! link         one shared connection from the `connector`, which packs jobs into a `trip`
 //! ```
 
 mod connector;
@@ -21,6 +21,7 @@ pub mod pubsub;
 pub mod scan;
 mod sizing;
 mod topology;
+mod trip;
 mod wire;
 
 pub use self::{

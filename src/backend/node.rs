@@ -66,7 +66,7 @@ impl Node {
         let ticket = self
             .checks
             .get_or_init(|| self.spawn_link())
-            .submit(vec![question.clone()], 0);
+            .submit(vec![question.clone().into()], 0);
         let reply = ticket
             .answer()
             .await

@@ -90,7 +90,7 @@ impl Caller<'_> {
         let weight = reach * self.backends.settings.limits.max_key_size / 8;
         let send = || {
             node.link(self.worker, Lane::Bulk)
-                .submit(vec![scan.clone()], weight)
+                .submit(vec![scan.clone().into()], weight)
                 .answer()
         };
         // A read, so one whose connection broke is simply sent again.

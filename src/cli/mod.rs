@@ -11,6 +11,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
+pub use self::arguments::command;
 use self::arguments::{Action, Invocation};
 use crate::{
     server::{self, Listeners},

@@ -134,6 +134,11 @@ impl Command {
         self
     }
 
+    /// Makes this call of a mergeable script do the work of `other` too.
+    pub fn take_keys_of(&mut self, other: &Command) {
+        self.more_keys.extend(other.keys().cloned());
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         self.keyed
             .then_some(&self.key)
@@ -229,7 +234,7 @@ impl From<Script> for Verb {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Arg {
     Bytes(Bytes),
     Integer(i64),

@@ -58,6 +58,11 @@ impl Script {
         &LINKED[self as usize].sha1
     }
 
+    /// Whether it takes the keys of several calls at once, and answers each in turn.
+    pub fn is_mergeable(self) -> bool {
+        matches!(self, Self::RateLimit | Self::Window)
+    }
+
     fn body(self) -> &'static str {
         FILES[self as usize].2
     }

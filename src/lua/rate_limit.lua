@@ -1,10 +1,10 @@
--- Charges, peeks at or refunds several rules, all or nothing, on Redis's clock.
--- KEYS:   the state of each distinct subkey
--- ARGV:   'charge', 'peek' or 'refund'; the cost; then for each rule: the index in KEYS of its
---         state, its algorithm (1 fixed window, 2 sliding window, 3 token bucket), its limit,
+-- Charges, peeks at or refunds several rules, all or nothing, on Redis's clock. Mergeable.
+-- KEYS:   for each call, the state of each distinct subkey
+-- ARGV:   'charge', 'peek' or 'refund'; the cost; then for each rule: which of a call's keys is
+--         its state, its algorithm (1 fixed window, 2 sliding window, 3 token bucket), its limit,
 --         its period in ms, and its capacity (the burst of a token bucket, else the limit)
--- Result: allowed (1 or 0); then for each rule: ms until the cost fits (0 if it does, -1 if it
---         never can), what remains, and ms until the allowance is full
+-- Result: for each call, allowed (1 or 0); then for each rule: ms until the cost fits (0 if it
+--         does, -1 if it never can), what remains, and ms until the allowance is full
 --
 -- A state is a run of records, each five little-endian doubles, with times in microseconds:
 --   rule     period in ms * 4 + algorithm
@@ -19,6 +19,7 @@ local RECORD, SLIDING, BUCKET = '<ddddd', 2, 3
 local RULE, EXPIRES, USED, AT, PART = 1, 2, 3, 4, 5
 local CENTURY = 100 * 366 * 86400e6
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
+local call, read_record, write_record = redis.call, struct.unpack, struct.pack
 
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -35,20 +36,7 @@ local function muldiv(a, b, c)
   return whole * b + quotient, remainder
 end
 
--- Microseconds until `units` of a rule's usage have come back.
-local function time_to_regain(rule, units)
-  if units <= 0 then return 0 end
-  if rule.algorithm == BUCKET then
-    if rule.limit == 0 then return rule[1][EXPIRES] - now end
-    local whole, rest = muldiv(units, rule.period, rule.limit)
-    return min(whole + ceil((rest - rule[1][PART]) / rule.limit), CENTURY)
-  end
-  for _, record in ipairs(rule) do
-    units = units - record[USED]
-    if units <= 0 then return record[EXPIRES] - now end
-  end
-end
-
+-- Brings a token bucket's record up to now.
 local function refill(rule, record)
   local tokens, part = muldiv(max(now - record[AT], 0), rule.limit, rule.period)
   part = part + record[PART]
@@ -56,86 +44,123 @@ local function refill(rule, record)
   record[USED], record[AT], record[PART] = max(record[USED] - tokens, 0), max(now, record[AT]), part
 end
 
-local function charge(rule, state)
-  local record, expires = rule[#rule], now + rule.period
+-- Points a rule at a state, and notes its usage there and its newest record.
+local function inspect(rule, state)
+  local used, newest = 0, false
+  for i = 1, #state do
+    local record = state[i]
+    if record[RULE] == rule.id then
+      if rule.algorithm == BUCKET then refill(rule, record) end
+      if record[USED] > 0 then used, newest = used + record[USED], record end
+    end
+  end
+  rule.state, rule.used, rule.newest = state, used, newest
+end
+
+-- Microseconds until `units` of a rule's usage have come back.
+local function time_to_regain(rule, units)
+  if units <= 0 then return 0 end
+  if rule.algorithm == BUCKET and rule.limit > 0 then
+    local whole, rest = muldiv(units, rule.period, rule.limit)
+    return min(whole + ceil((rest - rule.newest[PART]) / rule.limit), CENTURY)
+  end
+  local state = rule.state
+  for i = 1, #state do
+    if state[i][RULE] == rule.id then units = units - state[i][USED] end
+    if units <= 0 then return state[i][EXPIRES] - now end
+  end
+end
+
+local function charge(rule)
+  local record, expires = rule.newest, now + rule.period
   if record and rule.algorithm == SLIDING then
     local slice = rule.period / 10
     if floor(expires / slice) > floor(record[EXPIRES] / slice) then
-      record = nil
+      record = false
     else
       record[EXPIRES] = max(record[EXPIRES], expires)
     end
   end
   if not record then
     record = { rule.id, expires, 0, now, 0 }
-    rule[#rule + 1], state[#state + 1] = record, record
+    rule.state[#rule.state + 1], rule.newest = record, record
   end
   record[USED], rule.used = record[USED] + cost, rule.used + cost
 end
 
 local function refund(rule)
-  local owed = cost
-  for i = #rule, 1, -1 do
-    local part = min(owed, rule[i][USED])
-    rule[i][USED], rule.used, owed = rule[i][USED] - part, rule.used - part, owed - part
+  local owed, state = cost, rule.state
+  for i = #state, 1, -1 do
+    local part = state[i][RULE] == rule.id and min(owed, state[i][USED]) or 0
+    state[i][USED], rule.used, owed = state[i][USED] - part, rule.used - part, owed - part
   end
 end
 
-local function load(key)
-  local packed, state = redis.call('GET', key) or '', {}
-  for offset = 1, #packed, 40 do
-    local rule, expires, used, at, part = struct.unpack(RECORD, packed, offset)
+-- A list of the live records, oldest first, and when the stored key expires.
+local function load(packed)
+  local state = { expires = 0 }
+  for offset = 1, packed and #packed or 0, 40 do
+    local rule, expires, used, at, part = read_record(RECORD, packed, offset)
     if expires > now then state[#state + 1] = { rule, expires, used, at, part } end
+    if expires > state.expires then state.expires = expires end
   end
   return state
 end
 
 local function save(key, state)
   local packed, expires = '', 0
-  for _, record in ipairs(state) do
+  for i = 1, #state do
+    local record = state[i]
     if record[USED] > 0 then
-      packed, expires = packed .. struct.pack(RECORD, unpack(record)), max(expires, record[EXPIRES])
+      packed = packed .. write_record(RECORD, record[1], record[2], record[3], record[4], record[5])
+      if record[EXPIRES] > expires then expires = record[EXPIRES] end
     end
   end
-  if packed == '' then return redis.call('DEL', key) end
-  redis.call('SET', key, packed, 'PXAT', string.format('%d', ceil(expires / 1000)))
+  if packed == '' then return call('DEL', key) end
+  if expires == state.expires then return call('SET', key, packed, 'KEEPTTL') end
+  call('SET', key, packed, 'PXAT', string.format('%d', ceil(expires / 1000)))
 end
 
-local states, rules, reply = {}, {}, { 1 }
-for i, key in ipairs(KEYS) do states[i] = load(key) end
-
--- A rule holds its own records, oldest first, beside its settings.
+local rules, keys_per_call = {}, 1
 for at = 3, #ARGV, 5 do
   local algorithm, period = tonumber(ARGV[at + 1]), tonumber(ARGV[at + 3])
-  local rule = {
-    state = states[tonumber(ARGV[at])], id = period * 4 + algorithm, algorithm = algorithm,
+  rules[#rules + 1] = {
+    key = tonumber(ARGV[at]), id = period * 4 + algorithm, algorithm = algorithm,
     limit = tonumber(ARGV[at + 2]), period = period * 1000, capacity = tonumber(ARGV[at + 4]),
-    used = 0, wait = 0,
+    state = false, used = 0, newest = false, wait = 0,
   }
-  for _, record in ipairs(rule.state) do
-    if record[RULE] == rule.id then
-      if algorithm == BUCKET then refill(rule, record) end
-      if record[USED] > 0 then rule[#rule + 1], rule.used = record, rule.used + record[USED] end
+  keys_per_call = max(keys_per_call, rules[#rules].key)
+end
+
+-- However many calls share a state, it is read once and written once.
+local stored, states, changed, reply, length = call('MGET', unpack(KEYS)), {}, {}, {}, 0
+for first = 0, #KEYS - 1, keys_per_call do
+  local allowed = true
+  for i = 1, #rules do
+    local rule = rules[i]
+    local key = KEYS[first + rule.key]
+    states[key] = states[key] or load(stored[first + rule.key])
+    inspect(rule, states[key])
+    local excess = action == 'refund' and 0 or rule.used + cost - rule.capacity
+    rule.wait = excess <= 0 and 0 or cost > rule.capacity and -1 or ceil(time_to_regain(rule, excess) / 1000)
+    allowed = allowed and excess <= 0
+  end
+
+  length = length + 1
+  reply[length] = allowed and 1 or 0
+  local changing = allowed and action ~= 'peek'
+  for i = 1, #rules do
+    local rule = rules[i]
+    if changing then
+      if action == 'charge' then charge(rule) else refund(rule) end
+      changed[KEYS[first + rule.key]] = rule.state
     end
+    local full_in, remaining = time_to_regain(rule, rule.used), rule.capacity - rule.used
+    if changing and rule.algorithm == BUCKET and rule.newest then rule.newest[EXPIRES] = now + full_in end
+    reply[length + 1], reply[length + 2], reply[length + 3] = rule.wait, remaining > 0 and remaining or 0, ceil(full_in / 1000)
+    length = length + 3
   end
-  if action ~= 'refund' then
-    rule.wait = cost > rule.capacity and -1 or ceil(time_to_regain(rule, rule.used + cost - rule.capacity) / 1000)
-    if rule.wait ~= 0 then reply[1] = 0 end
-  end
-  rules[#rules + 1] = rule
 end
 
-local changing = reply[1] == 1 and action ~= 'peek'
-for i, rule in ipairs(rules) do
-  if changing then
-    if action == 'charge' then charge(rule, rule.state) else refund(rule) end
-  end
-  local full_in = time_to_regain(rule, rule.used)
-  if changing and rule.algorithm == BUCKET and rule[1] then rule[1][EXPIRES] = now + full_in end
-  reply[3 * i - 1], reply[3 * i], reply[3 * i + 1] = rule.wait, max(rule.capacity - rule.used, 0), ceil(full_in / 1000)
-end
-
-if changing then
-  for i, key in ipairs(KEYS) do save(key, states[i]) end
-end
-return reply, not changing
+for key, state in pairs(changed) do save(key, state) end
+return reply, not next(changed)

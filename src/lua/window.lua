@@ -1,28 +1,40 @@
--- Adds to a count that expires at the end of its window.
--- KEYS:   the counter
+-- Adds to counts that expire at the end of their windows. Mergeable.
+-- KEYS:   a counter for each call
 -- ARGV:   the amount, of which a negative one stops at zero; the window in ms; '1' if windows
 --         start at multiples of their length on Redis's clock, rather than at the first increment
--- Result: the count, and the ms left in the window
+-- Result: for each call, the count or its error, and the ms left in the window
 
-local key = KEYS[1]
-local left = redis.call('PTTL', key)
--- Redis keeps a key through the millisecond in which its TTL reaches zero.
-if left == 0 then redis.call('DEL', key) end
+local amount, window, aligned = ARGV[1], tonumber(ARGV[2]), ARGV[3] == '1'
+local call = redis.call
+-- A key of another type fails its own call, and not those that came with it.
+local attempt = #KEYS > 1 and redis.pcall or call
 
-local count = redis.call('INCRBY', key, ARGV[1])
-if count < 0 and tonumber(ARGV[1]) < 0 then count = redis.call('DECRBY', key, count) end
--- Lua's numbers are doubles, so a large count is read back as text.
-if count >= 2 ^ 53 or count <= -2 ^ 53 then count = redis.call('GET', key) end
-
-if left <= 0 then
-  left = tonumber(ARGV[2])
-  if ARGV[3] == '1' then
-    local time = redis.call('TIME')
-    local now = time[1] * 1000 + math.floor(time[2] / 1000)
-    left = left - now % left
-    redis.call('PEXPIREAT', key, now + left)
-  else
-    redis.call('PEXPIRE', key, ARGV[2])
+-- Gives a new count its TTL, and returns that.
+local function open_window(key)
+  if not aligned then
+    call('PEXPIRE', key, ARGV[2])
+    return window
   end
+  local time = call('TIME')
+  local now = time[1] * 1000 + math.floor(time[2] / 1000)
+  local left = window - now % window
+  call('PEXPIREAT', key, now + left)
+  return left
 end
-return { count, left }
+
+local reply, left = {}, 0
+for i, key in ipairs(KEYS) do
+  if key ~= KEYS[i - 1] or left <= 0 then left = call('PTTL', key) end
+  -- Redis keeps a key through the millisecond in which its TTL reaches zero.
+  if left == 0 then call('DEL', key) end
+
+  local count = attempt('INCRBY', key, amount)
+  if type(count) == 'number' then
+    if count < 0 and tonumber(amount) < 0 then count = call('DECRBY', key, count) end
+    -- Lua's numbers are doubles, so a large count is read back as text.
+    if count >= 2 ^ 53 or count <= -2 ^ 53 then count = call('GET', key) end
+    if left <= 0 then left = open_window(key) end
+  end
+  reply[2 * i - 1], reply[2 * i] = count, left
+end
+return reply

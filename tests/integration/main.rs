@@ -14,3 +14,4 @@ mod deploy;
 mod envoy;
 mod faults;
 mod properties;
+mod reference;

@@ -14,7 +14,11 @@ fn the_settings_page_lists_every_setting() {
         if heading != arg.get_help_heading() {
             heading = arg.get_help_heading();
             let title = heading.unwrap();
-            write!(text, "\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n").unwrap();
+            write!(
+                text,
+                "\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
+            )
+            .unwrap();
         }
         let default = arg.get_default_values().first();
         let default = default.map(|value| format!("`{}`", value.display()));
@@ -24,7 +28,13 @@ fn the_settings_page_lists_every_setting() {
             let names: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
             write!(help, ": {}", names.join(" or ")).unwrap();
         }
-        writeln!(text, "| `{}` | {} | {help} |", arg.get_id(), default.unwrap_or_default()).unwrap();
+        writeln!(
+            text,
+            "| `{}` | {} | {help} |",
+            arg.get_id(),
+            default.unwrap_or_default()
+        )
+        .unwrap();
     }
     assert_current("settings.md", &[("settings", text)]);
 }
@@ -65,8 +75,13 @@ fn reasons() -> String {
 }
 
 fn proto_file(name: &str) -> FileDescriptorProto {
-    let mut files = FileDescriptorSet::decode(pb::DESCRIPTORS).unwrap().file.into_iter();
-    files.find(|file| file.name() == format!("tallybox/v1/{name}")).unwrap()
+    let mut files = FileDescriptorSet::decode(pb::DESCRIPTORS)
+        .unwrap()
+        .file
+        .into_iter();
+    files
+        .find(|file| file.name() == format!("tallybox/v1/{name}"))
+        .unwrap()
 }
 
 /// The comment on a method of a service, or on a value of an enum, on one line.
@@ -74,12 +89,18 @@ fn comment(file: &FileDescriptorProto, kind: i32, parent: i32, member: i32) -> S
     const MEMBERS: i32 = 2;
     let mut locations = file.source_code_info.as_ref().unwrap().location.iter();
     let location = locations.find(|location| location.path == [kind, parent, MEMBERS, member]);
-    let words: Vec<_> = location.unwrap().leading_comments().split_whitespace().collect();
+    let words: Vec<_> = location
+        .unwrap()
+        .leading_comments()
+        .split_whitespace()
+        .collect();
     words.join(" ")
 }
 
 fn assert_current(page: &str, parts: &[(&str, String)]) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(page);
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("docs")
+        .join(page);
     let written = fs::read_to_string(&path).unwrap();
     let mut current = written.clone();
     for (name, text) in parts {
@@ -91,6 +112,9 @@ fn assert_current(page: &str, parts: &[(&str, String)]) {
     if env::var_os("UPDATE_DOCS").is_some() {
         fs::write(path, current).unwrap();
     } else {
-        assert!(written == current, "docs/{page} is out of date; run `UPDATE_DOCS=1 make test`");
+        assert!(
+            written == current,
+            "docs/{page} is out of date; run `UPDATE_DOCS=1 make test`"
+        );
     }
 }

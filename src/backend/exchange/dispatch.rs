@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::SystemTime};
 
 use foldhash::HashMap;
-use redis::Cmd;
 
 use super::{Exchange, Step};
 use crate::{
@@ -13,6 +12,7 @@ use crate::{
         node::{Lane, Node},
         sizing::{Form, Outlook},
         topology::Topology,
+        trip::{Mergeable, Outgoing},
         wire,
     },
     command::{Script, Verb, Yields},
@@ -47,8 +47,9 @@ pub struct Job {
 
 struct Draft {
     node: Arc<Node>,
+    clustered: bool,
     steps: Vec<Option<usize>>,
-    commands: Vec<Cmd>,
+    commands: Vec<Outgoing>,
     operation: &'static str,
     weight: usize,
     /// The part of `weight` that is likely to be used.
@@ -69,6 +70,7 @@ impl Exchange<'_> {
         let (deployment_index, deployment) = self.caller.backends.active();
         let topology = deployment.topology_for_calls();
         let topology = topology.as_deref();
+        let clustered = topology.is_some_and(Topology::is_cluster);
         let ordered = self.writes && self.steps.len() > 1;
         let mut holds = HashMap::default();
         let mut drafts: Vec<Draft> = Vec::new();
@@ -108,7 +110,7 @@ impl Exchange<'_> {
             promised = (step.group, already + form.allowance());
             step.form = form;
 
-            if let Some(hold) = hold_after(step, topology).filter(|_| ordered) {
+            if let Some(hold) = hold_after(step, clustered).filter(|_| ordered) {
                 holds.insert(step.key_hash(), hold);
             }
             let redirect = step
@@ -123,7 +125,11 @@ impl Exchange<'_> {
                 .iter()
                 .position(|draft| Arc::ptr_eq(&draft.node, node));
             let draft = known.unwrap_or_else(|| {
-                drafts.push(Draft::new(node.clone(), self.steps.len() - index));
+                drafts.push(Draft::new(
+                    node.clone(),
+                    self.steps.len() - index,
+                    clustered,
+                ));
                 drafts.len() - 1
             });
             weight += drafts[draft].push(index, &self.steps, asking, ordered);
@@ -201,9 +207,9 @@ fn must_wait(step: &Step, holds: &mut HashMap<u64, Hold>) -> bool {
     }
 }
 
-fn hold_after(step: &Step, topology: Option<&Topology>) -> Option<Hold> {
+fn hold_after(step: &Step, clustered: bool) -> Option<Hold> {
     // While a slot migrates, a helper key and its entry can be on different nodes.
-    if step.command.preparatory && topology.is_some_and(Topology::is_cluster) {
+    if step.command.preparatory && clustered {
         return Some(Hold::Everything);
     }
     match step.command.yields {
@@ -214,11 +220,12 @@ fn hold_after(step: &Step, topology: Option<&Topology>) -> Option<Hold> {
 }
 
 impl Draft {
-    fn new(node: Arc<Node>, expected: usize) -> Self {
+    fn new(node: Arc<Node>, expected: usize, clustered: bool) -> Self {
         let expected = expected.min(COMMANDS_PER_ROUND);
         let (steps, commands) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
         Self {
             node,
+            clustered,
             steps,
             commands,
             operation: "",
@@ -255,11 +262,20 @@ impl Draft {
         };
         if asking {
             self.steps.push(None);
-            self.commands.push(redis::cmd("ASKING"));
+            self.commands.push(redis::cmd("ASKING").into());
         }
         self.steps.push(Some(index));
-        self.commands
-            .push(wire::encode(command, *form, with_source));
+        self.commands.push(match command.verb {
+            Verb::Script(script) if script.is_mergeable() && !asking => {
+                let (command, same_keys_only) = (command.clone(), self.clustered);
+                Outgoing::Mergeable(Box::new(Mergeable {
+                    command,
+                    with_source,
+                    same_keys_only,
+                }))
+            }
+            _ => wire::encode(command, *form, with_source).into(),
+        });
 
         let (sent, allowance) = (command.size(), form.allowance());
         self.likely += sent
