@@ -24,6 +24,8 @@ const WEIGHT_IN_FLIGHT: usize = 24 << 20;
 /// Enough to keep Redis busy across a network; more would only make each trip smaller.
 const TRIPS_IN_FLIGHT: usize = 4;
 const COMMANDS_PER_TRIP: usize = 1024;
+/// Large values go a few at a time, so that they are still in the CPU's cache at each copy.
+const BYTES_PER_TRIP: usize = 256 << 10;
 
 /// How long jobs wait for a node that was down to accept a connection.
 const GRACE_WHILE_DOWN: Duration = Duration::from_millis(25);
@@ -48,9 +50,16 @@ impl Fault {
 
 type Answer = Result<Vec<Value>, Fault>;
 
+/// The bytes that a job carries, there and back.
+#[derive(Clone, Copy, Default)]
+pub struct Weight {
+    pub worst: usize,
+    pub likely: usize,
+}
+
 struct Job {
     commands: Vec<Outgoing>,
-    weight: usize,
+    weight: Weight,
     answer: oneshot::Sender<Answer>,
 }
 
@@ -77,9 +86,9 @@ impl Link {
         Self { jobs }
     }
 
-    /// Queues commands to be sent together and in order. `weight` bounds their bytes, both ways.
+    /// Queues commands to be sent together and in order.
     /// Dropping the future before they are sent withdraws them.
-    pub fn submit(&self, commands: Vec<Outgoing>, weight: usize) -> Ticket {
+    pub fn submit(&self, commands: Vec<Outgoing>, weight: Weight) -> Ticket {
         let (answer, ticket) = oneshot::channel();
         _ = self.jobs.send(Job {
             commands,
@@ -216,12 +225,9 @@ impl Keeper {
 
     /// Waits for a job, and takes it with those queued behind it; `None` once the link is dropped.
     async fn gather(&mut self, room: usize) -> Option<(Vec<Job>, usize)> {
-        let (mut jobs, mut weight, mut commands) = (
-            Vec::with_capacity(self.queue.len().min(COMMANDS_PER_TRIP) + 1),
-            0,
-            0,
-        );
-        while weight < room && commands < COMMANDS_PER_TRIP {
+        let mut jobs = Vec::with_capacity(self.queue.len().min(COMMANDS_PER_TRIP) + 1);
+        let (mut weight, mut commands) = (Weight::default(), 0);
+        while weight.worst < room && weight.likely < BYTES_PER_TRIP && commands < COMMANDS_PER_TRIP {
             let job = match self.next.take() {
                 Some(job) => job,
                 None if jobs.is_empty() => self.queue.recv().await?,
@@ -231,12 +237,13 @@ impl Keeper {
                 },
             };
             if !job.answer.is_closed() {
-                weight += job.weight;
+                weight.worst += job.weight.worst;
+                weight.likely += job.weight.likely;
                 commands += job.commands.len();
                 jobs.push(job);
             }
         }
-        Some((jobs, weight))
+        Some((jobs, weight.worst))
     }
 }
 

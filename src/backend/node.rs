@@ -7,7 +7,7 @@ use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
 
 use super::{
     connector::{Cause, Connector},
-    link::{Fault, Link},
+    link::{Fault, Link, Weight},
 };
 
 /// Which of a worker's connections a job takes. Large replies would delay the small ones.
@@ -66,7 +66,7 @@ impl Node {
         let ticket = self
             .checks
             .get_or_init(|| self.spawn_link())
-            .submit(vec![question.clone().into()], 0);
+            .submit(vec![question.clone().into()], Weight::default());
         let reply = ticket
             .answer()
             .await

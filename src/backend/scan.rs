@@ -5,7 +5,7 @@ use std::{hash::Hasher, sync::Arc, time::SystemTime};
 use bytes::Bytes;
 use redis::{Value, cmd};
 
-use super::{Caller, node::Lane, topology::Topology};
+use super::{Caller, link::Weight, node::Lane, topology::Topology};
 use crate::{
     command::Reply,
     error::{Error, Result},
@@ -90,7 +90,13 @@ impl Caller<'_> {
         let weight = reach * self.backends.settings.limits.max_key_size / 8;
         let send = || {
             node.link(self.worker, Lane::Bulk)
-                .submit(vec![scan.clone().into()], weight)
+                .submit(
+                    vec![scan.clone().into()],
+                    Weight {
+                        worst: weight,
+                        likely: 0,
+                    },
+                )
                 .answer()
         };
         // A read, so one whose connection broke is simply sent again.

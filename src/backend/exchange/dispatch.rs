@@ -8,7 +8,7 @@ use super::{Exchange, Step};
 use crate::{
     backend::{
         deployment::Deployment,
-        link::Ticket,
+        link::{Ticket, Weight},
         node::{Lane, Node},
         sizing::{Form, Outlook},
         topology::Topology,
@@ -48,12 +48,12 @@ pub struct Job {
 struct Draft {
     node: Arc<Node>,
     clustered: bool,
+    /// What a read will probably not pass.
+    guess: usize,
     steps: Vec<Option<usize>>,
     commands: Vec<Outgoing>,
     operation: &'static str,
-    weight: usize,
-    /// The part of `weight` that is likely to be used.
-    likely: usize,
+    weight: Weight,
     /// The scripts that Redis is sure to have by this point of the job.
     loaded: Vec<Script>,
 }
@@ -71,6 +71,7 @@ impl Exchange<'_> {
         let topology = deployment.topology_for_calls();
         let topology = topology.as_deref();
         let clustered = topology.is_some_and(Topology::is_cluster);
+        let guess = self.caller.account.reply_guess();
         let ordered = self.writes && self.steps.len() > 1;
         let mut holds = HashMap::default();
         let mut drafts: Vec<Draft> = Vec::new();
@@ -129,6 +130,7 @@ impl Exchange<'_> {
                     node.clone(),
                     self.steps.len() - index,
                     clustered,
+                    guess,
                 ));
                 drafts.len() - 1
             });
@@ -220,17 +222,17 @@ fn hold_after(step: &Step, clustered: bool) -> Option<Hold> {
 }
 
 impl Draft {
-    fn new(node: Arc<Node>, expected: usize, clustered: bool) -> Self {
+    fn new(node: Arc<Node>, expected: usize, clustered: bool, guess: usize) -> Self {
         let expected = expected.min(COMMANDS_PER_ROUND);
         let (steps, commands) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
         Self {
             node,
             clustered,
+            guess,
             steps,
             commands,
             operation: "",
-            weight: 0,
-            likely: 0,
+            weight: Weight::default(),
             loaded: Vec::new(),
         }
     }
@@ -241,6 +243,7 @@ impl Draft {
             command,
             form,
             history,
+            sizing,
             ..
         } = &steps[index];
         // Where order matters, a script's first use brings its source, lest NOSCRIPT reorder it.
@@ -278,18 +281,13 @@ impl Draft {
         });
 
         let (sent, allowance) = (command.size(), form.allowance());
-        self.likely += sent
-            + if matches!(form, Form::Whole(_)) {
-                0
-            } else {
-                allowance
-            };
-        self.weight += sent + allowance;
+        self.weight.worst += sent + allowance;
+        self.weight.likely += sent + allowance.min(self.guess.max(sizing.least()));
         sent + allowance
     }
 
     fn submit(self, worker: usize) -> Job {
-        let quick = self.commands.len() <= QUICK_COMMANDS && self.likely <= QUICK_WEIGHT;
+        let quick = self.commands.len() <= QUICK_COMMANDS && self.weight.likely <= QUICK_WEIGHT;
         let link = self
             .node
             .link(worker, if quick { Lane::Quick } else { Lane::Bulk });
