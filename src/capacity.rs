@@ -17,9 +17,6 @@ use crate::{
 /// served while large ones are being refused.
 const UNCOUNTED: usize = 4 * 1024;
 
-/// The least that a read is expected to return.
-const SMALLEST_GUESS: usize = 4 * 1024;
-
 /// What is counted.
 #[derive(Clone, Copy)]
 enum Kind {
@@ -77,7 +74,7 @@ impl Account {
         Arc::new(Self {
             capacity,
             used: Usage::default(),
-            reply_guess: AtomicUsize::new(SMALLEST_GUESS),
+            reply_guess: AtomicUsize::new(0),
             transfers_begun: AtomicUsize::new(0),
             transfers_ended: AtomicUsize::new(0),
         })
@@ -149,12 +146,8 @@ impl Account {
     /// Raises the guess at once and lowers it slowly, because a low guess costs further trips.
     pub fn saw_reply(&self, bytes: usize) {
         let guess = self.reply_guess();
-        self.reply_guess.store(
-            (guess - guess / 512)
-                .max(bytes + bytes / 4)
-                .max(SMALLEST_GUESS),
-            Relaxed,
-        );
+        let guess = (guess - guess / 512).max(bytes + bytes / 4);
+        self.reply_guess.store(guess, Relaxed);
     }
 
     /// Marks a wait for the peer to finish sending a request or to take a reply.

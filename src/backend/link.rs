@@ -227,7 +227,8 @@ impl Keeper {
     async fn gather(&mut self, room: usize) -> Option<(Vec<Job>, usize)> {
         let mut jobs = Vec::with_capacity(self.queue.len().min(COMMANDS_PER_TRIP) + 1);
         let (mut weight, mut commands) = (Weight::default(), 0);
-        while weight.worst < room && weight.likely < BYTES_PER_TRIP && commands < COMMANDS_PER_TRIP {
+        while weight.worst < room && weight.likely < BYTES_PER_TRIP && commands < COMMANDS_PER_TRIP
+        {
             let job = match self.next.take() {
                 Some(job) => job,
                 None if jobs.is_empty() => self.queue.recv().await?,

@@ -15,6 +15,9 @@ use redis::Value;
 
 use crate::command::{Command, ITEM_OVERHEAD, Yields};
 
+/// Room for a value much larger than the last ones, at no cost to a small one.
+const SMALLEST_ALLOWANCE: usize = 4 << 10;
+
 /// A value that keeps changing under these questions is then read with a plain GET.
 const MOST_TRIPS: u8 = 8;
 
@@ -81,7 +84,7 @@ impl Sizing {
     }
 
     pub fn form(&self, command: &Command, outlook: &Outlook) -> Form {
-        let Outlook { room, guess, .. } = *outlook;
+        let (room, guess) = (outlook.room, outlook.guess.max(SMALLEST_ALLOWANCE));
         match (command.yields, self.state) {
             (Yields::Nothing, _) => Form::AsItIs,
             (Yields::Rationed, _) => Form::Within(room),

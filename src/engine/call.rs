@@ -27,6 +27,7 @@ pub struct Headers<'a> {
     pub authorization: Option<&'a [u8]>,
     pub namespace: Option<&'a [u8]>,
     pub deadline: Option<Instant>,
+    pub has_trace_parent: bool,
 }
 
 pub struct Call {
@@ -36,6 +37,7 @@ pub struct Call {
     pub(super) namespace: Namespace,
     pub(super) deadline: Option<Instant>,
     pub(super) span: Option<Box<SpanContext>>,
+    pub(super) has_trace_parent: bool,
     access: Access,
     credential: Credential,
 }
@@ -65,6 +67,7 @@ impl Call {
             rpc: rpc.name,
             namespace,
             deadline: headers.deadline,
+            has_trace_parent: headers.has_trace_parent,
             span,
             access,
             credential,

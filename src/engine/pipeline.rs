@@ -103,12 +103,13 @@ impl<'a> Chunk<'a> {
     }
 }
 
-/// A message with no trace parent of its own belongs to the stream's span.
+/// A message with no trace parent of its own belongs to the stream's span, if the caller traces the
+/// stream. Otherwise it starts a trace, lest a long stream make one of millions of spans.
 fn parent<'a>(traceparent: &'a str, call: &'a Call) -> Parent<'a> {
     let traceparent = (!traceparent.is_empty()).then_some(traceparent);
     Parent {
         traceparent,
         tracestate: None,
-        enclosing: call.span.as_deref(),
+        enclosing: call.span.as_deref().filter(|_| call.has_trace_parent),
     }
 }

@@ -59,6 +59,7 @@ impl<'a> Known<'a> {
             authorization: self.authorization,
             namespace: self.namespace,
             deadline,
+            has_trace_parent: self.parent.traceparent.is_some(),
         })
     }
 }

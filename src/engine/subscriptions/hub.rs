@@ -97,10 +97,12 @@ impl<'a> Hub<'a> {
         };
         let listener = Listener::connect(self.backends, deliver).await?;
         let topics: Vec<_> = self.audiences.lock().keys().cloned().collect();
-        join_all(topics.into_iter().map(|topic| listener.subscribe(topic)))
-            .await
-            .into_iter()
-            .collect::<Result<()>>()?;
+        for outcome in join_all(topics.into_iter().map(|topic| listener.subscribe(topic))).await {
+            // A topic that an ACL refuses must not keep the others from coming back.
+            if let Err(error @ Error::RedisUnavailable(_)) = outcome {
+                return Err(error);
+            }
+        }
         for mailbox in self
             .audiences
             .lock()
