@@ -156,8 +156,10 @@ async fn subscribed_connections(redis: &Redis) -> usize {
 
 #[tokio::test]
 async fn subscribers_share_redis_connections_and_leave_no_subscription_behind() {
-    let launch = Tallybox::launch().flag("--workers", "2");
-    let deployment = Deployment::start(Backend::standalone(&[]).await, launch).await;
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let deployment = deployment
+        .replica_with(|launch| launch.flag("--workers", "2"))
+        .await;
     let redis = &deployment.backend.nodes[0];
     let clients = [(); 4].map(|()| deployment.client());
 

@@ -176,8 +176,10 @@ async fn a_request_past_the_message_size_is_out_of_range() {
 
 #[tokio::test]
 async fn a_list_may_have_max_items() {
-    let launch = Tallybox::launch().flag("--max-items", "3");
-    let deployment = Deployment::start(Backend::shared(Topology::Standalone).await, launch).await;
+    let deployment = Deployment::standalone().await;
+    let deployment = deployment
+        .replica_with(|launch| launch.flag("--max-items", "3"))
+        .await;
     let listing = |names: &[&str]| {
         operations![
             mget(names),

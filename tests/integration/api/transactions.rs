@@ -245,13 +245,16 @@ async fn a_channel_ties_a_transaction_to_no_slot() {
 #[tokio::test]
 async fn a_transaction_that_a_demoted_primary_refuses_publishes_nothing() {
     let deployment = Deployment::private(Topology::Standalone).await;
+    let hasty = deployment
+        .replica_with(|launch| launch.without("--redis-timeout"))
+        .await;
     let (redis, successor) = (&deployment.backend.nodes[0], Redis::start(&[]).await);
     redis
         .run::<()>(("REPLICAOF", "127.0.0.1", successor.port()))
         .await;
     let steps = operations![publish("changes", "k"), set("k", "v")];
 
-    let result = transact(&deployment.client(), vec![], steps).await;
+    let result = transact(&hasty.client(), vec![], steps).await;
 
     assert_fails(result, Code::Unavailable, "REDIS_UNAVAILABLE", "");
     assert_eq!(redis.info("cmdstat_publish").await, None);

@@ -26,13 +26,13 @@ fn patient(key: &str) -> pb::GetOrLeaseRequest {
 
 /// Calls that run in the background.
 #[derive(Default)]
-struct Crowd(JoinSet<GetOrLeaseResponse>);
+struct Crowd(JoinSet<Result<GetOrLeaseResponse, tonic::Status>>);
 
 impl Crowd {
     fn add(&mut self, size: usize, client: &Client, request: &pb::GetOrLeaseRequest) {
         for _ in 0..size {
             let (client, request) = (client.clone(), request.clone());
-            self.0.spawn(async move { client.ok(request).await });
+            self.0.spawn(async move { client.call(request).await });
         }
     }
 
@@ -51,10 +51,8 @@ impl Crowd {
     }
 
     async fn next(&mut self) -> GetOrLeaseResponse {
-        in_time("a waiter is answered", self.0.join_next())
-            .await
-            .unwrap()
-            .unwrap()
+        let answer = in_time("a waiter is answered", self.0.join_next()).await;
+        answer.unwrap().unwrap().unwrap()
     }
 
     async fn assert_all_get(mut self, value: &str) {
