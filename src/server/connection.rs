@@ -35,10 +35,11 @@ use crate::{
 
 /// The client's HTTP/2 preface and the header of its first SETTINGS frame.
 const GREETING_BYTES: usize = 24 + 9;
-/// What a peer may send ahead of the server's reading. A stream's share is less than the whole, so
-/// that a Pipeline that is held back does not stall the other calls on its connection.
-const CONNECTION_WINDOW: u32 = 4 << 20;
-const STREAM_WINDOW: u32 = 1 << 20;
+/// What a peer may send ahead of the server's reading, which only a held-back Pipeline makes use of.
+const STREAM_WINDOW: u32 = 256 << 10;
+/// Far more, so that such a Pipeline does not stall other calls. Also, h2 hangs up once unread small
+/// frames, at 256 bytes each, come to half of this, and a stream's window holds 50,000 of them.
+const CONNECTION_WINDOW: u32 = 32 << 20;
 const LARGEST_FRAME: u32 = 128 << 10;
 const SEND_BUFFER_PER_STREAM: usize = 128 << 10;
 

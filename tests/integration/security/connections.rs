@@ -94,6 +94,36 @@ async fn a_peer_that_stops_reading_is_dropped_and_a_quiet_stream_is_not() {
 }
 
 #[tokio::test]
+async fn a_held_back_pipeline_of_tiny_frames_is_not_taken_for_an_attack() {
+    let deployment = Deployment::holding_writes(Tallybox::launch()).await;
+    let peer = Peer::connect(deployment.server.address()).await;
+    let (answer, mut body) = peer.open("Pipeline", &[]).unwrap();
+    let write = pb::PipelineRequest {
+        operations: operations![incr("k")],
+        ..Default::default()
+    };
+    body.send_data(framed(&write), false).unwrap();
+    deployment.wait_for_held_write().await;
+
+    for id in 1..=15_000 {
+        let tiny = pb::PipelineRequest {
+            id,
+            ..Default::default()
+        };
+        body.send_data(framed(&tiny), id == 15_000).unwrap();
+    }
+    // The first call may overtake those frames, but the second cannot.
+    for _ in 0..2 {
+        peer.call("grpc.health.v1.Health/Check", &[], &())
+            .await
+            .unwrap();
+    }
+    deployment.release_writes().await;
+
+    assert!(in_time("the answers", answer.outcome()).await.is_ok());
+}
+
+#[tokio::test]
 async fn a_peer_that_ignores_keepalive_pings_is_dropped() {
     let launch = Tallybox::launch()
         .flag("--keepalive-interval", "50ms")

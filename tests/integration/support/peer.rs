@@ -21,12 +21,11 @@ pub struct Peer {
 
 impl Peer {
     pub async fn connect(address: SocketAddr) -> Self {
-        Self::connect_with(address, &h2::client::Builder::new()).await
-    }
-
-    pub async fn connect_with(address: SocketAddr, settings: &h2::client::Builder) -> Self {
         let socket = TcpStream::connect(address).await.unwrap();
         socket.set_nodelay(true).unwrap();
+        // h2 hangs up on more unread small frames than the connection's window pays for.
+        let mut settings = h2::client::Builder::new();
+        settings.initial_connection_window_size(16 << 20);
         let (sender, connection) = settings.handshake(socket).await.unwrap();
         let driver = tokio::spawn(async move { _ = connection.await });
         Self { sender, driver }
