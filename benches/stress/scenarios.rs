@@ -99,7 +99,7 @@ pub async fn overload(deployment: &Deployment) {
         .server
         .metric("tallybox_errors_total", &[("reason", "OUTCOME_UNKNOWN")])
         .await;
-    println!("  operations of unknown outcome: {failed}");
+    println!("  operations of unknown outcome: {}", failed as u64);
     outcomes.assert_only(&["OK", "OVERLOADED"]);
 }
 
