@@ -11,7 +11,7 @@ use redis::{
 use secrecy::ExposeSecret;
 
 use super::password::Password;
-use crate::{config::BackendConfig, telemetry::metrics::Metrics};
+use crate::{config::BackendConfig, error::Error, telemetry::metrics::Metrics};
 
 /// Short, so that an attempt lost in a dead network does not delay recovery.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -37,6 +37,12 @@ impl Cause {
             text: text.into(),
             misconfigured: true,
         }
+    }
+}
+
+impl From<Cause> for Error {
+    fn from(cause: Cause) -> Self {
+        Self::RedisUnavailable(cause.text)
     }
 }
 

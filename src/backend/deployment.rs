@@ -93,6 +93,13 @@ impl Deployment {
         Guard::default()
     }
 
+    /// For work that goes on across several trips.
+    pub fn current_topology(&self) -> Result<Arc<Topology>, Cause> {
+        self.topology_for_calls()
+            .clone()
+            .ok_or_else(|| self.unreached())
+    }
+
     pub fn health(&self) -> Health {
         self.health.lock().clone()
     }

@@ -14,6 +14,7 @@ mod discovery;
 mod embedded;
 mod exchange;
 mod failover;
+mod layout;
 mod link;
 mod node;
 mod password;
@@ -28,4 +29,5 @@ pub use self::{
     embedded::Embedded,
     exchange::{Caller, Exchange},
     failover::Backends,
+    layout::Layout,
 };

@@ -42,9 +42,7 @@ impl Listener {
         deliver: impl Fn(Message) + Clone + Send + Sync + 'static,
     ) -> Result<Self> {
         let deployment = backends.active().1;
-        let topology = deployment.topology_for_calls().clone();
-        let topology =
-            topology.ok_or_else(|| Error::RedisUnavailable(deployment.unreached().text))?;
+        let topology = deployment.current_topology()?;
         let primaries = topology
             .primaries()
             .iter()
@@ -68,9 +66,7 @@ impl Listener {
                 closed,
             ))
         };
-        let (connection, node, closed) = first_answer(primaries, attempt)
-            .await
-            .map_err(|cause| Error::RedisUnavailable(cause.text))?;
+        let (connection, node, closed) = first_answer(primaries, attempt).await?;
         let gauge = backends.metrics.redis_connections.clone();
         gauge.inc();
         let mut checks = interval(CHECK_INTERVAL);

@@ -4,6 +4,7 @@
 mod call;
 mod observation;
 mod pipeline;
+mod remove_prefix;
 mod scan;
 mod subscriptions;
 mod waiting;

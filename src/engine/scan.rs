@@ -1,16 +1,12 @@
-//! Scan and RemovePrefix, over every primary.
+//! Scan, a page at a time over every primary.
 
 use std::{fmt, str::FromStr};
-
-use bytes::Bytes;
 
 use super::Call;
 use crate::{
     backend::scan::{KEYS_PER_STEP, Position, stable_hash},
-    command::{Command, ITEM_OVERHEAD},
-    config::Access,
+    command::ITEM_OVERHEAD,
     error::{Error, Result},
-    namespace::{Key, Prefix},
     pb,
 };
 
@@ -19,7 +15,6 @@ const DEFAULT_PAGE_SIZE: usize = 1000;
 const STEPS_PER_PAGE: usize = 200;
 /// Room in a reply for the page token.
 const TOKEN_SIZE: usize = 128;
-const SWEEPS_DURING_RESHARD: usize = 8;
 
 impl Call {
     pub async fn scan(&self, request: pb::ScanRequest) -> Result<pb::ScanResponse> {
@@ -92,106 +87,6 @@ impl Call {
             reach = page.next_reach(reach, ranked.len());
         }
         Ok(page.followed_by(token.to_string()))
-    }
-
-    pub async fn remove_prefix(
-        &self,
-        request: pb::RemovePrefixRequest,
-    ) -> Result<pb::RemovePrefixResponse> {
-        let scope = self.scope();
-        scope.access.require(if request.all {
-            Access::Admin
-        } else {
-            Access::Write
-        })?;
-        let prefix = scope.prefix("prefix", &request.prefix)?;
-        if prefix.covers_namespace() && !request.all {
-            return Err(Error::invalid(
-                "prefix",
-                "covers the whole namespace; set `all` if that is meant",
-            ));
-        }
-        let deleted = match request.dry_run {
-            true => {
-                self.sweep(
-                    prefix.pattern(),
-                    |key| !key.is_helper(),
-                    async |keys| Ok(keys.len() as i64),
-                )
-                .await?
-            }
-            false => self.remove(&prefix).await?,
-        };
-        Ok(pb::RemovePrefixResponse { deleted })
-    }
-
-    /// A key that moves to a node already swept is missed, so this repeats until none has moved.
-    async fn remove(&self, prefix: &Prefix) -> Result<i64> {
-        let mut layout = self.caller().layout().await;
-        let mut deleted = 0;
-        for _ in 0..SWEEPS_DURING_RESHARD {
-            // Leases first: a Fill that beats that pass leaves an entry for the next one to find.
-            self.sweep(prefix.leases_pattern(), Key::is_helper, |keys| {
-                self.unlink(keys)
-            })
-            .await?;
-            deleted += self
-                .sweep(
-                    prefix.pattern(),
-                    |key| !key.is_helper(),
-                    |keys| self.unlink(keys),
-                )
-                .await?;
-            let after = self.caller().layout().await;
-            if after == layout {
-                return Ok(deleted);
-            }
-            layout = after;
-        }
-        Err(Error::RedisUnavailable(
-            "slots kept moving, so some keys may remain; repeat the call".into(),
-        ))
-    }
-
-    /// Hands the wanted keys that match to `take`, a few at a time, and adds up what it returns.
-    async fn sweep<F>(
-        &self,
-        pattern: Bytes,
-        wanted: fn(&Key) -> bool,
-        take: impl Fn(Vec<Key>) -> F,
-    ) -> Result<i64>
-    where
-        F: Future<Output = Result<i64>>,
-    {
-        let (mut position, mut total) = (Some(Position::default()), 0);
-        while let Some(at) = position {
-            let step = self
-                .caller()
-                .scan(at, &pattern, KEYS_PER_STEP, self.span.as_deref())
-                .await?;
-            total += take(
-                step.keys
-                    .into_iter()
-                    .filter_map(|key| self.namespace.adopt(key))
-                    .filter(wanted)
-                    .collect(),
-            )
-            .await?;
-            position = step.next;
-        }
-        Ok(total)
-    }
-
-    async fn unlink(&self, keys: Vec<Key>) -> Result<i64> {
-        let commands: Vec<_> = keys
-            .into_iter()
-            .map(|key| Command::write("UNLINK", key).without_overhead())
-            .collect();
-        self.exchange(commands, 0)
-            .await?
-            .results(0)
-            .map(|reply| reply?.integer())
-            .sum()
     }
 }
 

@@ -2,16 +2,14 @@
 //!
 //! The Redis is `$TALLYBOX_TEST_REDIS`, or else `valkey-server` or `redis-server` from `PATH`.
 
-mod operating;
-mod security;
-#[allow(dead_code, unused_imports, unused_macros)]
-mod support;
-
 mod api;
 mod backend;
 mod client;
 mod deploy;
 mod envoy;
 mod faults;
+mod operating;
 mod properties;
 mod reference;
+mod security;
+mod support;

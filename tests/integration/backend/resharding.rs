@@ -89,6 +89,30 @@ async fn a_half_moved_slot_is_read_listed_and_removed_whole() {
     }
 }
 
+#[tokio::test]
+async fn keys_that_have_reached_a_node_with_no_slot_yet_are_removed_too() {
+    let cluster = Backend::cluster_of(4, &["--cluster-node-timeout", "10000"]).await;
+    let server = patient().flag("--redis-url", cluster.url()).start().await;
+    for key in ["item:{tag}a", "item:{tag}b"] {
+        server.client().ok(set(key, "value")).await;
+    }
+    let newcomer = &cluster.nodes[3];
+    cluster
+        .begin_migration_to("{tag}", newcomer)
+        .await
+        .move_keys(1)
+        .await;
+
+    let removed = server
+        .client()
+        .grpc()
+        .remove_prefix(remove_prefix("item:"))
+        .await;
+
+    assert_eq!(removed.unwrap().into_inner().deleted, 2);
+    assert_eq!(newcomer.run::<usize>("DBSIZE").await, 0);
+}
+
 /// A call with an id names two keys, so Redis has it try again until the slot is in one place.
 #[tokio::test]
 async fn a_call_that_must_wait_for_the_move_is_never_run_after_a_later_one() {

@@ -29,7 +29,7 @@ pub use self::{
     collector::Collector,
     deployment::Deployment,
     health::{HealthWatch, ServingStatus, check_health},
-    peer::{Answer, Peer, framed},
+    peer::{Peer, framed},
     pipeline::Pipeline,
     pki::{Authority, Issued},
     process::{Launch, Tallybox, client_table},

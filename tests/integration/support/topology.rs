@@ -123,7 +123,7 @@ impl Backend {
         }
     }
 
-    async fn cluster_of(size: usize, args: &[&str]) -> Self {
+    pub async fn cluster_of(size: usize, args: &[&str]) -> Self {
         let defaults = [
             "--cluster-enabled",
             "yes",

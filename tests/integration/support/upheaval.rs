@@ -63,13 +63,21 @@ impl Migration<'_> {
 impl Backend {
     /// Starts to move the slot of a stored key to the next primary of a cluster.
     pub async fn begin_migration(&self, stored_key: &str) -> Migration<'_> {
-        let (slot, source) = (slot_of(stored_key.as_bytes()), self.owner(stored_key).await);
+        let source = self.owner(stored_key).await;
         let primaries = self.primaries().await;
         let place = primaries
             .iter()
             .position(|node| node.port() == source.port());
         let target = primaries[(place.unwrap() + 1) % primaries.len()];
+        self.begin_migration_to(stored_key, target).await
+    }
 
+    pub async fn begin_migration_to<'a>(
+        &'a self,
+        stored_key: &str,
+        target: &'a Redis,
+    ) -> Migration<'a> {
+        let (slot, source) = (slot_of(stored_key.as_bytes()), self.owner(stored_key).await);
         let set_slot = ("CLUSTER", "SETSLOT", slot);
         target
             .run::<()>((set_slot, "IMPORTING", id_of(source).await))
