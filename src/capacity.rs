@@ -218,6 +218,16 @@ impl Charge {
         }
     }
 
+    /// Moves some of the bytes to a charge of their own.
+    pub fn split_off(&mut self, bytes: usize) -> Charge {
+        let kept = self.bytes - bytes;
+        self.clear();
+        self.add(kept);
+        let mut other = self.account.charge();
+        other.add(bytes);
+        other
+    }
+
     pub fn clear(&mut self) {
         let held = counted(std::mem::take(&mut self.bytes));
         if held > 0 {

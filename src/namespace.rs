@@ -20,6 +20,8 @@ pub enum Helper {
     RequestId = b'r',
     Limiter = b't',
     EnvoyCounter = b'e',
+    /// Named to Redis, and never stored.
+    Absent = b'n',
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Deserialize)]

@@ -13,7 +13,7 @@
 
 use redis::Value;
 
-use crate::command::{Command, ITEM_OVERHEAD, Yields};
+use crate::command::{Command, ITEM_OVERHEAD, Script, Verb, Yields};
 
 /// Room for a value much larger than the last ones, at no cost to a small one.
 const SMALLEST_ALLOWANCE: usize = 4 << 10;
@@ -128,6 +128,20 @@ impl Sizing {
         };
         self.trips = self.trips.saturating_add(1);
         None
+    }
+}
+
+/// What a read may take of its reply's `room`, once `overflows` others have turned out too large.
+///
+/// Finding that a collection is too large costs Redis as much as reading one that just fits. So each
+/// overflow halves the room for the next, as in `transaction.lua`, and one call cannot tie Redis up.
+pub fn room_for(command: &Command, room: usize, overflows: u32) -> usize {
+    const ALWAYS_TRIED: usize = 64 << 10;
+    match command.verb {
+        Verb::Script(Script::HGetAll | Script::ZRange) => {
+            room.unbounded_shr(overflows).max(room.min(ALWAYS_TRIED))
+        }
+        _ => room,
     }
 }
 

@@ -135,6 +135,10 @@ pub fn refusal(error: &ServerError) -> Error {
         "OOM" => Error::RedisOutOfMemory,
         "OVERSIZE" => Error::ReplyTooLarge,
         "REUSED" => Error::RequestIdReused,
+        "CROWDED" => Error::invalid(
+            "rules",
+            "adds to too many periods in use on this key and subkey",
+        ),
         "CROSSSLOT" => Error::CrossSlot,
         "ERR" if details.contains("not an integer") => Error::NotAnInteger,
         "ERR" if details.contains("would overflow") => Error::CounterOverflow,

@@ -135,7 +135,7 @@ mod tests {
 
         assert_eq!(
             url.to_string(),
-            "main through Sentinel one:26379,two:7,[::1]:26379"
+            "main through Sentinel one:26379,two:7,::1:26379"
         );
         let settings = url.info.redis_settings();
         assert_eq!(

@@ -33,7 +33,7 @@ pub struct Headers<'a> {
 pub struct Call {
     pub session: Arc<Session>,
     pub admission: Admission,
-    pub(super) rpc: &'static str,
+    pub rpc: &'static str,
     pub(super) namespace: Namespace,
     pub(super) deadline: Option<Instant>,
     pub(super) span: Option<Box<SpanContext>>,

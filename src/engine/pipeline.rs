@@ -6,7 +6,9 @@
 use std::collections::VecDeque;
 
 use super::{Call, Observation, Rpc};
-use crate::{backend::Exchange, error::Result, ops::Batch, pb, telemetry::traces::Parent};
+use crate::{
+    backend::Exchange, capacity::Charge, error::Result, ops::Batch, pb, telemetry::traces::Parent,
+};
 
 /// In messages, and in commands.
 const FULL: usize = 1024;
@@ -72,16 +74,22 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// The next few answers, in order; `None` after the last. Nothing more is asked of Redis until
-    /// this is called again, so a slow reader holds back the work rather than piling up replies.
-    pub async fn answers(&mut self) -> Option<Vec<pb::PipelineResponse>> {
+    /// The next few answers, in order, and their bytes; `None` after the last. Nothing more is asked
+    /// of Redis until this is called again, so a slow reader holds back the work.
+    pub async fn answers(&mut self) -> Option<(Vec<pb::PipelineResponse>, Charge)> {
         self.exchange.finish(self.messages.front()?.group).await;
         let ready = self
             .messages
             .iter()
             .take_while(|message| self.exchange.is_finished(message.group))
             .count();
-        Some(self.call.tallying(|tally, failed| {
+        let groups = self
+            .messages
+            .iter()
+            .take(ready)
+            .map(|message| message.group);
+        let charge = self.exchange.charge_for(groups);
+        let answers = self.call.tallying(|tally, failed| {
             let answer = |Message {
                               id,
                               batch,
@@ -99,7 +107,8 @@ impl<'a> Chunk<'a> {
                 pb::PipelineResponse { id, results }
             };
             self.messages.drain(..ready).map(answer).collect()
-        }))
+        });
+        Some((answers, charge))
     }
 }
 

@@ -4,7 +4,8 @@
 --         its state, its algorithm (1 fixed window, 2 sliding window, 3 token bucket), its limit,
 --         its period in ms, and its capacity (the burst of a token bucket, else the limit)
 -- Result: for each call, allowed (1 or 0); then for each rule: ms until the cost fits (0 if it
---         does, -1 if it never can), what remains, and ms until the allowance is full
+--         does, -1 if it never can), what remains, and ms until the allowance is full.
+--         In place of allowed, CROWDED if a state has no room for a new rule
 --
 -- A state is a run of records, each five little-endian doubles, with times in microseconds:
 --   rule     period in ms * 4 + algorithm
@@ -17,6 +18,8 @@
 
 local RECORD, SLIDING, BUCKET = '<ddddd', 2, 3
 local RULE, EXPIRES, USED, AT, PART = 1, 2, 3, 4, 5
+-- Room for the most rules that a call can have, all sliding.
+local MOST_RECORDS = 400
 local CENTURY = 100 * 366 * 86400e6
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 local call, read_record, write_record = redis.call, struct.unpack, struct.pack
@@ -107,16 +110,19 @@ local function load(packed)
   return state
 end
 
+local parts = {}
 local function save(key, state)
-  local packed, expires = '', 0
+  local count, expires = 0, 0
   for i = 1, #state do
     local record = state[i]
     if record[USED] > 0 then
-      packed = packed .. write_record(RECORD, record[1], record[2], record[3], record[4], record[5])
+      count = count + 1
+      parts[count] = write_record(RECORD, record[1], record[2], record[3], record[4], record[5])
       if record[EXPIRES] > expires then expires = record[EXPIRES] end
     end
   end
-  if packed == '' then return call('DEL', key) end
+  if count == 0 then return call('DEL', key) end
+  local packed = count == 1 and parts[1] or table.concat(parts, '', 1, count)
   if expires == state.expires then return call('SET', key, packed, 'KEEPTTL') end
   call('SET', key, packed, 'PXAT', string.format('%d', ceil(expires / 1000)))
 end
@@ -133,9 +139,10 @@ for at = 3, #ARGV, 5 do
 end
 
 -- However many calls share a state, it is read once and written once.
-local stored, states, changed, reply, length = call('MGET', unpack(KEYS)), {}, {}, {}, 0
+local stored, states, changed = call('MGET', unpack(KEYS)), {}, {}
+local reply, length, counted = {}, 0, false
 for first = 0, #KEYS - 1, keys_per_call do
-  local allowed = true
+  local allowed, crowded = true, false
   for i = 1, #rules do
     local rule = rules[i]
     local key = KEYS[first + rule.key]
@@ -144,23 +151,29 @@ for first = 0, #KEYS - 1, keys_per_call do
     local excess = action == 'refund' and 0 or rule.used + cost - rule.capacity
     rule.wait = excess <= 0 and 0 or cost > rule.capacity and -1 or ceil(time_to_regain(rule, excess) / 1000)
     allowed = allowed and excess <= 0
+    crowded = crowded or (action == 'charge' and not rule.newest and #rule.state >= MOST_RECORDS)
   end
 
   length = length + 1
-  reply[length] = allowed and 1 or 0
-  local changing = allowed and action ~= 'peek'
+  reply[length] = crowded and redis.error_reply('CROWDED state') or allowed and 1 or 0
+  local changing = allowed and not crowded and action ~= 'peek'
+  counted = counted or changing
   for i = 1, #rules do
     local rule = rules[i]
     if changing then
       if action == 'charge' then charge(rule) else refund(rule) end
-      changed[KEYS[first + rule.key]] = rule.state
     end
     local full_in, remaining = time_to_regain(rule, rule.used), rule.capacity - rule.used
-    if changing and rule.algorithm == BUCKET and rule.newest then rule.newest[EXPIRES] = now + full_in end
+    local bucket = rule.algorithm == BUCKET and rule.newest
+    -- A bucket whose limit was lowered takes longer to fill, and must be kept for longer.
+    if changing or (bucket and action == 'charge' and now + full_in > bucket[EXPIRES] + 1000) then
+      if bucket then bucket[EXPIRES] = now + full_in end
+      changed[KEYS[first + rule.key]] = rule.state
+    end
     reply[length + 1], reply[length + 2], reply[length + 3] = rule.wait, remaining > 0 and remaining or 0, ceil(full_in / 1000)
     length = length + 3
   end
 end
 
 for key, state in pairs(changed) do save(key, state) end
-return reply, not next(changed)
+return reply, not counted

@@ -1,5 +1,5 @@
 -- Runs commands if every guard holds.
--- KEYS:   one per guard, then the commands' keys
+-- KEYS:   one per guard, then the commands' keys, then any that it does not use
 -- ARGV:   the number of guards; for each, 'exists', 'absent' or 'equals', and a value;
 --         the number of commands; for each, whether it takes an allowance, and the nested command;
 --         last, if any of them does, the allowance in bytes that they share
@@ -32,7 +32,14 @@ local function attempt(name, keys, args)
   return redis.error_reply(type(reply) == 'table' and reply.err or reply), true
 end
 
-local replies, messages, allowance = {}, {}, nil
+-- Finding that a collection is too large costs as much as reading one that just fits. So each
+-- overflow halves the room for the next, and one transaction cannot tie Redis up.
+local function room_for(name, allowance, overflows)
+  if name ~= 'hgetall' and name ~= 'zrange' then return allowance end
+  return math.max(allowance / 2 ^ overflows, math.min(allowance, 65536))
+end
+
+local replies, messages, overflows, allowance = {}, {}, 0, nil
 local key_at, arg_at = guards + 1, 2 * guards + 3
 for i = 1, tonumber(ARGV[arg_at - 1]) do
   local measured = ARGV[arg_at] == '1'
@@ -40,7 +47,7 @@ for i = 1, tonumber(ARGV[arg_at - 1]) do
   name, keys, args, key_at, arg_at = unnest(KEYS, ARGV, key_at, arg_at + 1)
   if measured then
     allowance = allowance or tonumber(ARGV[#ARGV])
-    args[#args + 1] = allowance
+    args[#args + 1] = room_for(name, allowance, overflows)
   end
 
   if name == 'PUBLISH' then
@@ -50,6 +57,7 @@ for i = 1, tonumber(ARGV[arg_at - 1]) do
     -- A replica refuses the first write, so nothing has run and the whole can be sent elsewhere.
     if failed and reply.err:find('^READONLY') then return reply end
     if measured then allowance = allowance - size(reply) end
+    if type(reply) == 'table' and reply.err and reply.err:find('^OVERSIZE') then overflows = overflows + 1 end
     replies[i] = reply
   end
 end

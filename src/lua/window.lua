@@ -22,18 +22,20 @@ local function open_window(key)
   return left
 end
 
-local reply, left = {}, 0
+local reply, ttl = {}, 0
 for i, key in ipairs(KEYS) do
-  if key ~= KEYS[i - 1] or left <= 0 then left = call('PTTL', key) end
+  -- Asked again after a window opens: Redis 7.0 deletes a key at once if its clock has moved past
+  -- the new expiry, and the next increment would then make one that never expires.
+  if key ~= KEYS[i - 1] or ttl <= 0 then ttl = call('PTTL', key) end
   -- Redis keeps a key through the millisecond in which its TTL reaches zero.
-  if left == 0 then call('DEL', key) end
+  if ttl == 0 then attempt('SET', key, '0') end
 
-  local count = attempt('INCRBY', key, amount)
+  local count, left = attempt('INCRBY', key, amount), ttl
   if type(count) == 'number' then
     if count < 0 and tonumber(amount) < 0 then count = call('DECRBY', key, count) end
     -- Lua's numbers are doubles, so a large count is read back as text.
     if count >= 2 ^ 53 or count <= -2 ^ 53 then count = call('GET', key) end
-    if left <= 0 then left = open_window(key) end
+    if ttl <= 0 then left = open_window(key) end
   end
   reply[2 * i - 1], reply[2 * i] = count, left
 end

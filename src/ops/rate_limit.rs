@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use sha2::{Digest, Sha256};
+
 use super::{
     Op, Replies, Scope,
     scope::{whole_millis, within},
@@ -21,6 +23,8 @@ const MOST_RULES: usize = 32;
 const MOST_UNITS: i64 = 1_000_000_000_000;
 const LONGEST_PERIOD_DAYS: u64 = 366;
 const LONGEST_REFILL: Duration = Duration::from_secs(100 * 366 * 86_400);
+
+const LONGEST_PLAIN_KEY: usize = 128;
 
 /// What a `RuleStatus` takes in a reply, at most.
 const STATUS_SIZE: usize = 32;
@@ -225,10 +229,18 @@ fn units(field: &'static str, units: i64, least: i64) -> Result<i64> {
     Ok(units)
 }
 
-/// No text holds 0xFF, so no other key and subkey give the same name.
+/// No text holds 0xFE or 0xFF, so no other key and subkey give the same name.
 fn state_key(key: &Key, subkey: &str) -> Key {
+    let digest;
+    // Each subkey's state repeats the key, so a long one stands as its digest.
+    let name = if key.name().len() > LONGEST_PLAIN_KEY {
+        digest = [&b"\xFE"[..], &Sha256::digest(key.name())].concat();
+        &digest
+    } else {
+        key.name()
+    };
     key.helper(
         Helper::Limiter,
-        &[key.name(), b"\xFF", subkey.as_bytes()].concat(),
+        &[name, b"\xFF", subkey.as_bytes()].concat(),
     )
 }

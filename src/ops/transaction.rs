@@ -6,7 +6,7 @@ use crate::{
     capacity::Charge,
     command::{Arg, Command, Effect, Reply, Script, Yields},
     error::{Error, Result},
-    namespace::Key,
+    namespace::{Helper, Key},
     pb::{self, guard::Condition},
     telemetry::metrics::Tally,
 };
@@ -131,7 +131,7 @@ fn script(
         .on_keys(guarded)
         .args(conditions.into_iter().flatten())
         .arg(commands.len());
-    commands
+    let script = commands
         .into_iter()
         .fold(script, |script, command| match command.yields {
             Yields::Nothing => script.arg(false).nest(command),
@@ -139,5 +139,9 @@ fn script(
                 .arg(true)
                 .nest(Command::read(Script::ReadValue, command.key).arg("GET")),
             _ => script.arg(true).nest(command),
-        })
+        });
+    // While a slot migrates, a key that the script removes is out of its reach from then on. With
+    // a key that is missing among the others, Redis has the script wait for the move instead.
+    let absent = (writes && script.key_count() > 0).then(|| script.key.helper(Helper::Absent, b""));
+    script.with_keys(absent)
 }

@@ -11,15 +11,13 @@ use bytes::{Buf, Bytes};
 use http_body::{Body, Frame};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use prost::{
-    DecodeError, Message,
-    encoding::{DecodeContext, decode_key, skip_field},
-};
+use prost::Message;
 use tonic::{
     Code, Status, Streaming,
     codec::{BufferSettings, DecodeBuf, Decoder},
 };
 
+use super::census::Census;
 use crate::{
     capacity::{Account, Charge, Transfer},
     engine::Call,
@@ -28,9 +26,6 @@ use crate::{
 
 /// Most requests fit; tonic's default would have every call allocate 8 KiB.
 const BUFFER: usize = 256;
-
-/// Up to this many times `max_items`, a list is left to its operation, whose error names it.
-const LISTS_SLACK: usize = 8;
 
 /// The flag and length that gRPC puts before each message.
 pub const PREFIX: usize = 5;
@@ -42,7 +37,7 @@ pub struct Inbound<M> {
     messages: Streaming<(usize, Result<M>)>,
     source: Arc<Mutex<Source>>,
     size_limit: usize,
-    most_fields: usize,
+    census: Census,
 }
 
 struct Source {
@@ -69,13 +64,13 @@ impl<M: Message + Default + 'static> Inbound<M> {
             unfinished: None,
             refusal: None,
         }));
-        let most_fields = limits.max_items.max(limits.max_transaction_operations) * LISTS_SLACK;
-        Self::reading(source, limits.max_request_size, most_fields)
+        let census = Census::new(call.rpc, limits);
+        Self::reading(source, limits.max_request_size, census)
     }
 
-    fn reading(source: Arc<Mutex<Source>>, size_limit: usize, most_fields: usize) -> Self {
+    fn reading(source: Arc<Mutex<Source>>, size_limit: usize, census: Census) -> Self {
         let decoder = MessageDecoder {
-            most_fields,
+            census,
             message: PhantomData,
         };
         let body = Counted(source.clone());
@@ -83,7 +78,7 @@ impl<M: Message + Default + 'static> Inbound<M> {
             messages: Streaming::new_request(decoder, body, None, Some(size_limit)),
             source,
             size_limit,
-            most_fields,
+            census,
         }
     }
 
@@ -130,7 +125,7 @@ impl<M: Message + Default + 'static> Inbound<M> {
         drop(source);
         // tonic's buffer never shrinks, so an idle stream would keep room for its largest message.
         if read > LARGEST_KEPT && buffered == 0 {
-            *self = Self::reading(self.source.clone(), self.size_limit, self.most_fields);
+            *self = Self::reading(self.source.clone(), self.size_limit, self.census);
         }
     }
 }
@@ -172,35 +167,15 @@ impl Body for Counted {
 }
 
 struct MessageDecoder<M> {
-    most_fields: usize,
+    census: Census,
     message: PhantomData<fn() -> M>,
 }
 
 impl<M: Message + Default> MessageDecoder<M> {
     fn read(&self, bytes: Bytes) -> Result<M> {
-        // Two bytes on the wire make an empty operation, which takes a hundred times that in
-        // memory. So a list that is far too long is refused before it is built.
-        if bytes.len() > 2 * self.most_fields
-            && count_fields(&bytes).map_err(unreadable)? > self.most_fields
-        {
-            return Err(Error::PastLimit {
-                field: "request",
-                setting: "max_items",
-                limit: self.most_fields / LISTS_SLACK,
-            });
-        }
+        self.census.check(&bytes)?;
         M::decode(bytes).map_err(unreadable)
     }
-}
-
-fn count_fields(mut message: &[u8]) -> Result<usize, DecodeError> {
-    let mut count = 0;
-    while !message.is_empty() {
-        let (tag, wire_type) = decode_key(&mut message)?;
-        skip_field(wire_type, tag, &mut message, DecodeContext::default())?;
-        count += 1;
-    }
-    Ok(count)
 }
 
 impl<M: Message + Default> Decoder for MessageDecoder<M> {

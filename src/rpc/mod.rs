@@ -1,5 +1,6 @@
 //! gRPC in and out. One table routes every method through the same admission, deadline and records.
 
+mod census;
 mod headers;
 mod inbound;
 mod outbound;

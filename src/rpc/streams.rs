@@ -12,6 +12,7 @@ use super::{
     outbound::{self, Response},
 };
 use crate::{
+    capacity::Charge,
     engine::{Call, Chunk, Rpc},
     error::{Error, Result},
     pb::{self, subscribe_response::Event},
@@ -22,7 +23,7 @@ pub const PIPELINE: &str = "tallybox.v1.CacheService/Pipeline";
 /// A chunk takes no further message once it holds this many bytes of them.
 const CHUNK_BYTES: usize = 4 << 20;
 
-type Answers = mpsc::Sender<Result<Vec<pb::PipelineResponse>>>;
+type Answers = mpsc::Sender<Result<(Vec<pb::PipelineResponse>, Charge)>>;
 
 pub async fn pipeline(call: Call, body: Incoming) -> Result<Response> {
     let (inbound, account) = (Inbound::new(&call, body), call.session.account.clone());
@@ -38,7 +39,13 @@ pub async fn pipeline(call: Call, body: Incoming) -> Result<Response> {
         }
     });
     let one_by_one = ReceiverStream::new(answered)
-        .map_ok(|answers| stream::iter(answers).map(Ok))
+        .map_ok(|(answers, charge)| {
+            // The charge lasts until the last of these answers has been taken.
+            stream::iter(answers).map(move |answer| {
+                let _kept = &charge;
+                Ok(answer)
+            })
+        })
         .try_flatten();
     Ok(outbound::replies(one_by_one, account))
 }

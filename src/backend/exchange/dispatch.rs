@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use foldhash::HashMap;
+use tokio::time::Instant;
 
 use super::{Exchange, Step};
 use crate::{
@@ -10,7 +11,7 @@ use crate::{
         deployment::Deployment,
         link::{Ticket, Weight},
         node::{Lane, Node},
-        sizing::{Form, Outlook},
+        sizing::{Form, Outlook, room_for},
         topology::Topology,
         trip::{Mergeable, Outgoing},
         wire,
@@ -20,7 +21,7 @@ use crate::{
 };
 
 const COMMANDS_PER_ROUND: usize = 1024;
-const WEIGHT_PER_ROUND: usize = 8 << 20;
+const WEIGHT_PER_ROUND: usize = 4 << 20;
 
 /// A job past either of these takes the bulk lane.
 const QUICK_COMMANDS: usize = 8;
@@ -167,8 +168,18 @@ impl Exchange<'_> {
                 "the backend changed before it answered".into(),
             ));
         }
+        let settings = &self.caller.backends.settings;
+        let may_be_forgotten = |sent: Instant| {
+            sent.elapsed() + settings.redis.redis_timeout >= settings.data.request_id_retention
+        };
+        if step.is_in_doubt() && self.first_id_at.is_some_and(may_be_forgotten) {
+            return Err(Error::OutcomeUnknown(
+                "`request_id_retention` is too short to send it again".into(),
+            ));
+        }
         let group = &self.groups[step.group];
-        if step.sizing.least() > group.room {
+        let room = room_for(&step.command, group.room, group.overflows);
+        if step.sizing.least() > room {
             return Err(Error::ReplyTooLarge);
         }
         let account = self.caller.account;
@@ -188,9 +199,9 @@ impl Exchange<'_> {
                 }
             })?;
         let outlook = Outlook {
-            room: group.room,
+            room,
             guess: account.reply_guess(),
-            crowded: group.crowded,
+            crowded: group.overflows > 0,
             quiet: self.steps.len() == 1 && account.calls_in_flight() <= QUIET_CALLS,
         };
         let step = &self.steps[index];

@@ -47,8 +47,10 @@ pub struct Exchange<'a> {
     /// Every step before this one is finished.
     finished: usize,
     writes: bool,
+    /// No later than the first sending of any write with a request id.
+    first_id_at: Option<Instant>,
     retries: Retries,
-    /// For the replies not yet taken.
+    /// For the replies.
     charge: Charge,
     /// For the commands, which take many times the memory of the request that they came from.
     upkeep: Charge,
@@ -59,7 +61,10 @@ struct Group {
     steps: Range<usize>,
     /// What stored data may still take of that reply.
     room: usize,
-    crowded: bool,
+    /// What stored data has taken of it.
+    held: usize,
+    /// How many reads have turned out too large.
+    overflows: u32,
     span: Option<Box<SpanContext>>,
 }
 
@@ -102,9 +107,14 @@ impl Step {
         self.command.effect != Effect::Read
     }
 
-    /// Roughly what it takes beside its data: as an operation, as a step, and encoded for Redis.
+    /// Roughly what it takes beside its values: as an operation, as a step, and encoded for Redis.
     fn memory(&self) -> usize {
         768 + 96 * self.command.args.len()
+            + self
+                .command
+                .keys()
+                .map(|key| key.as_bytes().len())
+                .sum::<usize>()
     }
 
     /// A collision only orders two commands that did not need it.
@@ -122,6 +132,7 @@ impl<'a> Exchange<'a> {
             groups: Vec::new(),
             finished: 0,
             writes: false,
+            first_id_at: None,
             retries: Retries::default(),
             charge,
             upkeep: caller.account.charge(),
@@ -158,11 +169,18 @@ impl<'a> Exchange<'a> {
             .and_then(|room| self.upkeep.try_add(memory).map(|()| room))
             .inspect_err(|_| self.steps.truncate(first))?;
         let added = &self.steps[first..];
+        if added
+            .iter()
+            .any(|step| step.command.effect == Effect::Deduplicated)
+        {
+            self.first_id_at.get_or_insert_with(Instant::now);
+        }
         self.writes |= added.iter().any(Step::writes);
         self.groups.push(Group {
             steps: first..self.steps.len(),
             room,
-            crowded: false,
+            held: 0,
+            overflows: 0,
             span: span.cloned().map(Box::new),
         });
         Ok(group)
@@ -190,10 +208,14 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// Takes over the counting of these groups' replies, to keep them beyond the exchange.
+    pub fn charge_for(&mut self, groups: impl Iterator<Item = usize>) -> Charge {
+        let held = groups.map(|group| std::mem::take(&mut self.groups[group].held));
+        self.charge.split_off(held.sum())
+    }
+
     /// Takes a finished group's results: one for each command that is not preparatory.
     pub fn results(&mut self, group: usize) -> impl Iterator<Item = Result<Reply>> {
-        // From here on the replies are counted as part of the response that carries them.
-        self.charge.clear();
         let mut unprepared = None;
         self.steps[self.groups[group].steps.clone()]
             .iter_mut()

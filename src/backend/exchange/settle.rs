@@ -92,15 +92,16 @@ impl Exchange<'_> {
         if matches!(step.command.yields, Yields::Nothing | Yields::Rationed) {
             return Ok(reply);
         }
-        let (size, room) = (reply.size(), &mut self.groups[step.group].room);
+        let (size, group) = (reply.size(), &mut self.groups[step.group]);
         if step.command.yields == Yields::Removed {
             self.charge.add(size);
-        } else if size > *room {
+        } else if size > group.room {
             return Err(Error::ReplyTooLarge);
         } else {
             self.charge.try_add(size)?;
         }
-        *room = room.saturating_sub(size);
+        group.room = group.room.saturating_sub(size);
+        group.held += size;
         self.caller.account.saw_reply(size);
         Ok(reply)
     }
@@ -234,7 +235,7 @@ impl Exchange<'_> {
     /// Ends a step, and with it the unsent step that it was to prepare.
     pub(super) fn fail(&mut self, index: usize, error: Error) {
         let step = &mut self.steps[index];
-        self.groups[step.group].crowded |= error == Error::ReplyTooLarge;
+        self.groups[step.group].overflows += u32::from(error == Error::ReplyTooLarge);
         step.result = Some(Err(error.clone()));
         if step.command.preparatory {
             self.steps[index + 1].result.get_or_insert(Err(error));

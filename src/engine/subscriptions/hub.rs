@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::mailbox::{Event, Mailbox};
+use super::mailbox::{Backlogs, Event, Mailbox, Parcel};
 use crate::{
     backend::{
         Backends,
@@ -34,15 +34,17 @@ type Audiences = HashMap<Topic, HashMap<usize, Arc<Mailbox>>>;
 
 pub struct Hub<'a> {
     backends: &'a Backends,
+    backlogs: Arc<Backlogs>,
     audiences: Arc<Mutex<Audiences>>,
     listener: Option<Listener>,
     reconnect_at: Instant,
 }
 
 impl<'a> Hub<'a> {
-    pub fn new(backends: &'a Backends) -> Self {
+    pub fn new(backends: &'a Backends, backlogs: Arc<Backlogs>) -> Self {
         Self {
             backends,
+            backlogs,
             audiences: Arc::default(),
             listener: None,
             reconnect_at: Instant::now(),
@@ -82,18 +84,12 @@ impl<'a> Hub<'a> {
     /// Subscribes again to every topic, and only then tells of the gap: a subscriber that catches
     /// up when it hears of it must not miss what is published after that.
     async fn connect(&self) -> Result<Listener> {
-        let audiences = self.audiences.clone();
-        let deliver = move |Message {
-                                topic,
-                                channel,
-                                payload,
-                            }| {
-            audiences
-                .lock()
-                .get(&topic)
-                .into_iter()
-                .flat_map(|audience| audience.values())
-                .for_each(|mailbox| mailbox.offer(&channel, &payload));
+        let (audiences, backlogs) = (self.audiences.clone(), self.backlogs.clone());
+        let deliver = move |message: Message| {
+            let parcel = Parcel::new(message.channel, message.payload, backlogs.clone());
+            if let Some(audience) = audiences.lock().get(&message.topic) {
+                audience.values().for_each(|mailbox| mailbox.offer(&parcel));
+            }
         };
         let listener = Listener::connect(self.backends, deliver).await?;
         let topics: Vec<_> = self.audiences.lock().keys().cloned().collect();

@@ -16,18 +16,49 @@ use crate::{backend::pubsub::Topic, config::Limits, namespace::Prefix};
 
 /// What a queued message costs besides its bytes.
 const MESSAGE_OVERHEAD: usize = 128;
+/// What each place in a mailbox costs, with the room that a queue keeps spare.
+const ENTRY_SIZE: usize = 2 * size_of::<Event>();
 /// How far a subscriber may fall behind while all the backlogs together are too long.
 const BUFFER_UNDER_PRESSURE: usize = 16 << 10;
 
+/// A published message, counted once however many mailboxes hold it.
+pub struct Parcel {
+    pub channel: Bytes,
+    pub payload: Bytes,
+    backlogs: Arc<Backlogs>,
+}
+
+impl Parcel {
+    pub fn new(channel: Bytes, payload: Bytes, backlogs: Arc<Backlogs>) -> Arc<Self> {
+        let parcel = Self {
+            channel,
+            payload,
+            backlogs,
+        };
+        parcel.backlogs.used.fetch_add(parcel.size(), Relaxed);
+        Arc::new(parcel)
+    }
+
+    fn size(&self) -> usize {
+        self.channel.len() + self.payload.len() + MESSAGE_OVERHEAD
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.backlogs.used.fetch_sub(self.size(), Relaxed);
+    }
+}
+
 pub enum Event {
-    Message { channel: Bytes, payload: Bytes },
+    Message(Arc<Parcel>),
     Gap,
 }
 
 impl Event {
     fn size(&self) -> usize {
         match self {
-            Self::Message { channel, payload } => channel.len() + payload.len() + MESSAGE_OVERHEAD,
+            Self::Message(parcel) => parcel.size(),
             Self::Gap => 0,
         }
     }
@@ -49,12 +80,16 @@ impl Backlogs {
         }
     }
 
-    fn allowed_each(&self) -> usize {
-        if self.used.load(Relaxed) < self.together {
+    /// Whether a mailbox that holds `queued` bytes may take `more`. As the backlogs together grow,
+    /// the readers that are behind lose out first, and then large messages do.
+    fn admit(&self, queued: usize, more: usize) -> bool {
+        let used = self.used.load(Relaxed);
+        let each = if used < self.together {
             self.each
         } else {
             self.each.min(BUFFER_UNDER_PRESSURE)
-        }
+        };
+        queued + more <= each || (queued == 0 && used < 2 * self.together)
     }
 }
 
@@ -111,23 +146,23 @@ impl Mailbox {
         }
     }
 
-    pub fn offer(&self, channel: &Bytes, payload: &Bytes) {
-        if self.filter.matches(channel) {
-            self.push(Event::Message {
-                channel: channel.clone(),
-                payload: payload.clone(),
-            });
+    pub fn offer(&self, parcel: &Arc<Parcel>) {
+        if self.filter.matches(&parcel.channel) {
+            self.push(Event::Message(parcel.clone()));
         }
     }
 
-    /// A reader that has caught up gets any message. One too far behind gets a gap instead.
+    /// A message that there is no room for becomes a gap.
     pub fn push(&self, event: Event) {
         let (events, size) = &mut *self.queue.lock();
-        let fits = *size == 0 || *size + event.size() <= self.backlogs.allowed_each();
-        let event = if fits { event } else { Event::Gap };
+        let event = if self.backlogs.admit(*size, event.size()) {
+            event
+        } else {
+            Event::Gap
+        };
         if !matches!((&event, events.back()), (Event::Gap, Some(Event::Gap))) {
             *size += event.size();
-            self.backlogs.used.fetch_add(event.size(), Relaxed);
+            self.backlogs.used.fetch_add(ENTRY_SIZE, Relaxed);
             events.push_back(event);
             self.arrived.notify_one();
         }
@@ -146,7 +181,7 @@ impl Mailbox {
         let (events, size) = &mut *self.queue.lock();
         let event = events.pop_front()?;
         *size -= event.size();
-        self.backlogs.used.fetch_sub(event.size(), Relaxed);
+        self.backlogs.used.fetch_sub(ENTRY_SIZE, Relaxed);
         Some(event)
     }
 }
@@ -155,6 +190,53 @@ impl Drop for Mailbox {
     fn drop(&mut self) {
         self.backlogs
             .used
-            .fetch_sub(self.queue.get_mut().1, Relaxed);
+            .fetch_sub(self.queue.get_mut().0.len() * ENTRY_SIZE, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MESSAGE: usize = 100_000;
+
+    /// How many of ten idle mailboxes get a message rather than a gap.
+    fn delivered(parcel: impl Fn(&Arc<Backlogs>) -> Arc<Parcel>) -> usize {
+        let backlogs = Arc::new(Backlogs {
+            each: 10 * MESSAGE,
+            together: 2 * MESSAGE,
+            used: AtomicUsize::new(0),
+        });
+        let mailboxes = [(); 10].map(|()| {
+            let mailbox = Mailbox::new(
+                Vec::new(),
+                Filter::new(HashSet::new(), Vec::new()),
+                backlogs.clone(),
+            );
+            mailbox.push(Event::Message(parcel(&backlogs)));
+            mailbox
+        });
+        let kept = mailboxes
+            .iter()
+            .filter(|mailbox| matches!(mailbox.pop(), Some(Event::Message(_))));
+        kept.count()
+    }
+
+    fn large(backlogs: &Arc<Backlogs>) -> Arc<Parcel> {
+        Parcel::new(Bytes::new(), vec![0; MESSAGE].into(), backlogs.clone())
+    }
+
+    #[test]
+    fn stalled_readers_cannot_each_keep_a_large_message_of_their_own() {
+        assert_eq!(delivered(large), 3);
+    }
+
+    #[test]
+    fn one_message_to_many_readers_counts_once() {
+        let shared = std::sync::OnceLock::new();
+        assert_eq!(
+            delivered(|backlogs| shared.get_or_init(|| large(backlogs)).clone()),
+            10
+        );
     }
 }

@@ -51,7 +51,9 @@ impl Subscriptions {
     }
 
     pub async fn supervise(&self, backends: &Backends) {
-        Hub::new(backends).run(&mut *self.inbox.lock().await).await;
+        Hub::new(backends, self.backlogs.clone())
+            .run(&mut *self.inbox.lock().await)
+            .await;
     }
 }
 
@@ -112,16 +114,16 @@ impl Call {
             event: Some(Wire::Gap(pb::SubscriptionGap {})),
         };
         loop {
-            let Event::Message { channel, payload } = subscription.mailbox.next().await else {
+            let Event::Message(parcel) = subscription.mailbox.next().await else {
                 return gap;
             };
             // A channel that is not UTF-8 is one that no caller could have named.
-            let Some(channel) = self.namespace.shortest(&channel) else {
+            let Some(channel) = self.namespace.shortest(&parcel.channel) else {
                 continue;
             };
             let message = pb::ChannelMessage {
                 channel: channel.into(),
-                value: payload,
+                value: parcel.payload.clone(),
             };
             let response = pb::SubscribeResponse {
                 event: Some(Wire::Message(message)),

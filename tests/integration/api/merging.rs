@@ -75,3 +75,21 @@ async fn a_batch_of_like_windows_is_a_few_scripts() {
         2
     );
 }
+
+/// Redis 7.0 deletes a key at once if its clock passes the new expiry while the script runs.
+#[tokio::test]
+async fn windows_that_end_as_they_open_leave_no_key_behind() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let client = deployment.client().through(Route::Batch);
+
+    for round in 0..10 {
+        let twice_each = (0..10_000).map(|call| format!("{round}:{}", call / 2));
+        let windows = twice_each.flat_map(|key| operations![incr_window(&key, millis(1))]);
+        client.run_all(windows.collect()).await.unwrap();
+    }
+
+    eventually("every key expires", async || {
+        deployment.stored_keys().await.is_empty()
+    })
+    .await;
+}

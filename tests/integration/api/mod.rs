@@ -8,6 +8,7 @@ mod hashes;
 mod helper_keys;
 mod keys;
 mod leases;
+mod limiter_state;
 mod merging;
 mod namespaces;
 mod prefixes;

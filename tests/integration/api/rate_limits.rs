@@ -25,15 +25,14 @@ on_every_topology!(
     concurrent_calls_over_two_replicas_get_exactly_the_limit,
     concurrent_calls_of_any_cost_never_overdraw,
     a_caller_that_waits_retry_after_is_allowed,
-    the_state_of_a_very_fast_rule_expires,
 );
 
-const ALGORITHMS: [Algorithm; 3] = [
+pub const ALGORITHMS: [Algorithm; 3] = [
     Algorithm::FixedWindow,
     Algorithm::SlidingWindow,
     Algorithm::TokenBucket,
 ];
-const LARGEST: i64 = 1_000_000_000_000;
+pub const LARGEST: i64 = 1_000_000_000_000;
 
 /// So long that no token comes back during a test.
 const YEAR: Duration = secs(366 * 86_400);
@@ -403,25 +402,6 @@ async fn a_caller_that_waits_retry_after_is_allowed(deployment: Deployment) {
 
         assert!(client.ok(request).await.allowed, "{algorithm:?}");
     }
-}
-
-async fn the_state_of_a_very_fast_rule_expires(deployment: Deployment) {
-    let client = deployment.client();
-    let bucket = rule(Algorithm::TokenBucket, 1_000_000, secs(1));
-    let briefest = ALGORITHMS.map(|algorithm| rule(algorithm, LARGEST, millis(1)));
-
-    assert!(client.ok(rate_limit("a", &[&bucket])).await.allowed);
-    assert!(
-        client
-            .ok(rate_limit("b", &briefest.each_ref()))
-            .await
-            .allowed
-    );
-
-    eventually("every key expires", async || {
-        deployment.stored_keys().await.is_empty()
-    })
-    .await;
 }
 
 /// So replicas whose clocks differ cannot disagree.

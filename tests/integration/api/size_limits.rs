@@ -341,3 +341,44 @@ async fn many_reads_of_a_large_value_do_not_make_redis_build_their_reply() {
         .unwrap();
     assert!(peak.parse::<usize>().unwrap() < 128 * KIB * KIB, "{peak}");
 }
+
+#[tokio::test]
+async fn many_collections_that_are_too_large_cost_redis_little_more_than_one() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let redis = &deployment.backend.nodes[0];
+    let fill = "for i = 1, 4200 do redis.call('HSET', KEYS[1], i, string.rep('x', 1024)) end";
+    redis
+        .run::<()>(("EVAL", fill, 1, deployment.stored("large")))
+        .await;
+    let scans_for = async |route, reads| {
+        let before = redis.calls_of("hscan").await;
+        let reads = (0..reads).flat_map(|_| operations![hget_all("large")]);
+        let outcomes = deployment
+            .client()
+            .through(route)
+            .outcomes(reads.collect())
+            .await;
+        outcomes.into_iter().for_each(assert_too_large);
+        redis.calls_of("hscan").await - before
+    };
+
+    for route in [Route::Batch, Route::Transaction] {
+        let (one, many) = (scans_for(route, 1).await, scans_for(route, 40).await);
+        assert!(many < 4 * one, "{route:?}: {many} against {one}");
+    }
+}
+
+#[tokio::test]
+async fn a_batch_with_far_too_many_items_inside_its_operations_is_refused_whole() {
+    let deployment = Deployment::standalone().await;
+    let mut crowd = rate_limit("k", &[]);
+    crowd.rules.resize(400_000, pb::Rule::default());
+
+    let outcome = deployment
+        .client()
+        .through(Route::Batch)
+        .run_all(operations![crowd])
+        .await;
+
+    assert_past_limit(outcome, "max_items");
+}

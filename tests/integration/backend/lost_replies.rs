@@ -147,3 +147,23 @@ async fn writes_with_ids_that_are_lost_together_keep_their_order() {
 
     assert_eq!(counts(results), [1, 2, 3].map(Some));
 }
+
+#[tokio::test]
+async fn a_write_is_not_sent_again_once_its_id_may_have_been_forgotten() {
+    let redis = Redis::start(&[]).await;
+    let proxy = Proxy::to(redis.address()).await;
+    let launch = patient().flag("--request-id-retention", "1ms");
+    let server = launch
+        .flag("--redis-url", format!("redis://{}", proxy.address()))
+        .start()
+        .await;
+    server
+        .client()
+        .ok(incr("warm").with_id("loads the script"))
+        .await;
+    proxy.lose_reply_to("visits");
+
+    assert_unknown(server.client().call(incr("visits").with_id("id")).await);
+
+    assert_eq!(value_on(&redis, "visits").await.unwrap(), "1");
+}

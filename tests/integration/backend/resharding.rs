@@ -113,6 +113,25 @@ async fn keys_that_have_reached_a_node_with_no_slot_yet_are_removed_too() {
     assert_eq!(newcomer.run::<usize>("DBSIZE").await, 0);
 }
 
+#[tokio::test]
+async fn a_transaction_that_empties_a_key_waits_for_its_slot_and_runs_whole() {
+    let (cluster, server) = unsuspecting().await;
+    let client = server.client().through(Route::Transaction);
+    client.ok(zadd("{tag}board", &[("old", 1.0)])).await;
+    let migration = cluster.begin_migration("{tag}").await;
+
+    let replace = vec![
+        zrem("{tag}board", &["old"]).operation(),
+        zadd("{tag}board", &[("new", 1.0)]).operation(),
+    ];
+    let (outcomes, ()) = tokio::join!(client.outcomes(replace), async {
+        wait_for_retry(&server).await;
+        migration.finish().await;
+    });
+
+    assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
+}
+
 /// A call with an id names two keys, so Redis has it try again until the slot is in one place.
 #[tokio::test]
 async fn a_call_that_must_wait_for_the_move_is_never_run_after_a_later_one() {

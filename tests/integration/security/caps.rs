@@ -250,3 +250,30 @@ async fn connections_past_max_connections_are_closed_but_probes_are_not() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn answers_that_wait_for_a_slow_pipeline_reader_are_counted() {
+    let deployment = Deployment::standalone().await;
+    deployment
+        .client()
+        .ok(set("large", &"v".repeat(64 * KIB)))
+        .await;
+    let peer = Peer::connect(deployment.server.address()).await;
+    let read = framed(&tallybox::pb::PipelineRequest {
+        operations: operations![get("large")],
+        ..Default::default()
+    });
+
+    let _unread = peer.send("Pipeline", &[], read.repeat(600).into()).unwrap();
+
+    let held = async || {
+        deployment
+            .server
+            .metric("tallybox_bytes_in_flight", &[])
+            .await
+    };
+    eventually("several rounds of answers are counted", async || {
+        held().await > (6 * KIB * KIB) as f64
+    })
+    .await;
+}
