@@ -149,7 +149,7 @@ impl Error {
             Some(source) if chain(source).any(|cause| cause.is::<TimeoutExpired>()) => {
                 Self::deadline_passed()
             }
-            Some(source) if chain(source).any(|cause| cause.is::<ConnectError>()) => {
+            Some(source) if chain(source).any(kept_call_unsent) => {
                 Self::unreachable(causes(source))
             }
             Some(source) => Self::lost(causes(source)),
@@ -183,6 +183,11 @@ type Cause = dyn StdError + 'static;
 
 fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
     iter::successors(Some(error), |&error| error.source())
+}
+
+/// There was no connection, or it closed while the call was still queued for it.
+fn kept_call_unsent(cause: &Cause) -> bool {
+    cause.is::<ConnectError>() || cause.downcast_ref().is_some_and(hyper::Error::is_canceled)
 }
 
 /// An error with all its causes, since tonic's own message is just "transport error".

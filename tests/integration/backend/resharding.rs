@@ -14,10 +14,11 @@ async fn unsuspecting() -> (Backend, Tallybox) {
 }
 
 #[tokio::test]
-async fn calls_follow_ask_and_moved_in_order_on_every_route() {
+async fn calls_follow_ask_and_moved_in_order() {
     let (cluster, server) = unsuspecting().await;
 
-    for route in Route::ALL {
+    // A Transaction that writes waits for the move instead.
+    for route in [Route::Unary, Route::Batch, Route::Pipeline] {
         let (client, key) = (server.client().through(route), &format!("{route:?}"));
         let next_four = async || counts(client.run_all(increments(key, 4)).await.unwrap());
         assert_eq!(next_four().await, [1, 2, 3, 4].map(Some));
