@@ -196,10 +196,6 @@ pub struct Charge {
 }
 
 impl Charge {
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
     pub fn try_add(&mut self, bytes: usize) -> Result<()> {
         let more = counted(self.bytes + bytes) - counted(self.bytes);
         if more > 0 && !self.account.can_count(more) {

@@ -25,7 +25,7 @@ const WEIGHT_IN_FLIGHT: usize = 24 << 20;
 const TRIPS_IN_FLIGHT: usize = 4;
 const COMMANDS_PER_TRIP: usize = 1024;
 /// Large values go a few at a time, so that they are still in the CPU's cache at each copy.
-const BYTES_PER_TRIP: usize = 256 << 10;
+const BYTES_PER_TRIP: usize = 128 << 10;
 
 /// How long jobs wait for a node that was down to accept a connection.
 const GRACE_WHILE_DOWN: Duration = Duration::from_millis(25);

@@ -17,6 +17,8 @@ const LOOK_BACK: usize = 16;
 pub enum Outgoing {
     Encoded(Cmd),
     Mergeable(Box<Mergeable>),
+    /// Copied only as its trip leaves, since a copy that waited would fall out of the CPU's cache.
+    Large(Box<dyn FnOnce() -> Cmd + Send>),
 }
 
 impl From<Cmd> for Outgoing {
@@ -102,6 +104,7 @@ impl Trip {
             calls.push(count);
             pipeline.add_command(match outgoing {
                 Outgoing::Encoded(command) => command,
+                Outgoing::Large(encode) => encode(),
                 Outgoing::Mergeable(call) => {
                     wire::encode(&call.command, Form::AsItIs, call.with_source)
                 }

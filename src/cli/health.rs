@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use tokio::time::timeout;
 use tonic::transport::Endpoint;
 use tonic_health::pb::{
@@ -41,7 +41,8 @@ pub async fn probe(settings: &Settings, service: String) -> Result<()> {
     let status = timeout(TIME_LIMIT, ask)
         .await
         .unwrap_or_else(|elapsed| Err(elapsed.into()));
-    let status = status.with_context(|| format!("cannot get the health of {target}"))?;
+    let status = status
+        .map_err(|error| anyhow!("cannot get the health of {target}: {}", error.root_cause()))?;
     println!("{}", status.as_str_name());
     ensure!(status == ServingStatus::Serving, "{target} is not serving");
     Ok(())

@@ -21,6 +21,8 @@ pub struct File {
     pub namespaces: HashMap<Namespace, NamespaceTable>,
     pub clients: Vec<ClientTable>,
     pub backends: Vec<BackendTable>,
+    /// Everything but the clients, which alone can change while the server runs.
+    pub fixed: toml::Table,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -83,8 +85,9 @@ impl File {
             )
         })?;
         Ok(Self {
-            namespaces: take(&mut table, "namespaces")?,
             clients: take(&mut table, "clients")?,
+            fixed: table.clone(),
+            namespaces: take(&mut table, "namespaces")?,
             backends: take(&mut table, "backends")?,
             scalars: table.into_iter().map(scalar).collect::<Result<_>>()?,
         })

@@ -30,6 +30,7 @@ pub struct Config {
     /// Empty when the embedded Redis is to be used.
     pub backends: Vec<BackendConfig>,
     namespaces: HashMap<Namespace, file::NamespaceTable>,
+    fixed: toml::Table,
 }
 
 impl Config {
@@ -59,6 +60,7 @@ impl Config {
             clients: file.clients,
             backends,
             namespaces: file.namespaces,
+            fixed: file.fixed,
         };
         config.check_exposure()?;
         config.check_tls()?;
@@ -72,6 +74,11 @@ impl Config {
             .get(namespace)
             .and_then(|table| table.default_ttl);
         own.or(self.settings.data.default_ttl)
+    }
+
+    /// Whether a newer settings file differs in what only a restart takes up.
+    pub fn is_outdated_by(&self, file: &File) -> bool {
+        self.fixed != file.fixed
     }
 
     fn check_exposure(&self) -> Result<()> {

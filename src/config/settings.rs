@@ -31,7 +31,7 @@ pub struct Settings {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Serving")]
 pub struct Serving {
-    /// TOML file with any of these settings, and the namespaces, clients and backends tables
+    /// TOML file with any of the other settings, and the namespaces, clients and backends tables
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Where to serve gRPC

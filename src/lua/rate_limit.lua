@@ -101,7 +101,7 @@ end
 
 -- A list of the live records, oldest first, and when the stored key expires.
 local function load(packed)
-  local state = { expires = 0 }
+  local state = { nil, expires = 0 } -- With room for one record.
   for offset = 1, packed and #packed or 0, 40 do
     local rule, expires, used, at, part = read_record(RECORD, packed, offset)
     if expires > now then state[#state + 1] = { rule, expires, used, at, part } end

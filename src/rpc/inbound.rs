@@ -38,6 +38,7 @@ pub struct Inbound<M> {
     source: Arc<Mutex<Source>>,
     size_limit: usize,
     census: Census,
+    read_since_reset: usize,
 }
 
 struct Source {
@@ -79,18 +80,19 @@ impl<M: Message + Default + 'static> Inbound<M> {
             source,
             size_limit,
             census,
+            read_since_reset: 0,
         }
     }
 
-    /// Cancel safe.
-    pub async fn next(&mut self) -> Result<Option<M>> {
+    /// The next message, and its size on the wire. Cancel safe.
+    pub async fn next(&mut self) -> Result<Option<(usize, M)>> {
         match self.messages.message().await {
             Ok(None) => Ok(None),
             Ok(Some((size, message))) => {
                 let mut source = self.source.lock();
                 source.buffered -= PREFIX + size;
                 source.unfinished = None;
-                message.map(Some)
+                Ok(Some((PREFIX + size, message?)))
             }
             Err(status) if status.code() == Code::OutOfRange => {
                 Err(Error::RequestTooLarge(self.size_limit))
@@ -105,26 +107,20 @@ impl<M: Message + Default + 'static> Inbound<M> {
     /// The message of a call that takes just one.
     pub async fn only(&mut self) -> Result<M> {
         match (self.next().await?, self.next().await?) {
-            (Some(message), None) => Ok(message),
+            (Some((_, message)), None) => Ok(message),
             _ => Err(Error::invalid("request", "must be exactly one message")),
         }
     }
 
-    /// The bytes of the messages taken since the last `release`.
-    pub fn held(&self) -> usize {
-        let source = self.source.lock();
-        source.charge.bytes() - source.buffered
-    }
-
-    /// Says that the messages taken so far are no longer in memory.
-    pub fn release(&mut self) {
+    /// Says that messages of this size in all are no longer in memory.
+    pub fn release(&mut self, size: usize) {
         let mut source = self.source.lock();
-        let (read, buffered) = (source.charge.bytes(), source.buffered);
-        source.charge.clear();
-        source.charge.add(buffered);
+        drop(source.charge.split_off(size));
+        self.read_since_reset += size;
+        let buffered = source.buffered;
         drop(source);
         // tonic's buffer never shrinks, so an idle stream would keep room for its largest message.
-        if read > LARGEST_KEPT && buffered == 0 {
+        if self.read_since_reset > LARGEST_KEPT && buffered == 0 {
             *self = Self::reading(self.source.clone(), self.size_limit, self.census);
         }
     }

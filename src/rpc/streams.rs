@@ -1,10 +1,10 @@
 //! The two streaming RPCs.
 
-use std::{pin::pin, sync::Arc};
+use std::{future::pending, mem, pin::pin, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use hyper::body::Incoming;
-use tokio::{select, sync::mpsc};
+use tokio::{select, sync::mpsc, task::yield_now};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{
@@ -23,6 +23,7 @@ pub const PIPELINE: &str = "tallybox.v1.CacheService/Pipeline";
 /// A chunk takes no further message once it holds this many bytes of them.
 const CHUNK_BYTES: usize = 4 << 20;
 
+type Messages = Inbound<pb::PipelineRequest>;
 type Answers = mpsc::Sender<Result<(Vec<pb::PipelineResponse>, Charge)>>;
 
 pub async fn pipeline(call: Call, body: Incoming) -> Result<Response> {
@@ -51,40 +52,82 @@ pub async fn pipeline(call: Call, body: Incoming) -> Result<Response> {
 }
 
 /// Stops only between chunks, so a message that got no answer was not run.
-async fn answer_all(
-    call: &Call,
-    mut inbound: Inbound<pb::PipelineRequest>,
-    answers: &Answers,
-) -> Result<()> {
+async fn answer_all(call: &Call, mut inbound: Messages, answers: &Answers) -> Result<()> {
     let rpc = Rpc::new(PIPELINE, &call.engine().metrics);
     let mut interrupted = pin!(call.interrupted());
     let mut closing = pin!(call.session.closing.cancelled());
+    let mut next = Intake::new(call, &rpc);
     loop {
-        let mut next = select! {
+        select! {
             biased;
             error = &mut interrupted => return Err(error),
             () = &mut closing => return Err(Error::ShuttingDown),
-            next = inbound.next() => Some(next),
-        };
+            () = next.wait_for_first(&mut inbound) => {}
+        }
+        next.fill(&mut inbound).now_or_never();
 
-        let mut chunk = Chunk::new(call, &rpc);
-        let mut end = None;
-        while let Some(message) = next.take() {
-            match message.and_then(|message| message.map(|message| chunk.add(message)).transpose())
-            {
-                Ok(Some(())) if chunk.is_full() || inbound.held() >= CHUNK_BYTES => {}
-                Ok(Some(())) => next = inbound.next().now_or_never(),
-                last => end = Some(last.map(drop)),
+        let mut current = mem::replace(&mut next, Intake::new(call, &rpc));
+        let run = async {
+            while let Some(ready) = current.chunk.answers().await {
+                _ = answers.send(Ok(ready)).await;
             }
+        };
+        // Once this chunk is on its way, the next is read and planned while Redis works.
+        let read_ahead = async {
+            yield_now().await;
+            next.fill(&mut inbound).await;
+            pending().await
+        };
+        select! {
+            biased;
+            () = run => {}
+            () = read_ahead, if current.end.is_none() => {}
         }
-
-        while let Some(ready) = chunk.answers().await {
-            _ = answers.send(Ok(ready)).await;
-        }
-        inbound.release();
-        if let Some(end) = end {
+        inbound.release(current.bytes);
+        if let Some(end) = current.end {
             return end;
         }
+    }
+}
+
+/// A chunk, as its messages come in.
+struct Intake<'a> {
+    chunk: Chunk<'a>,
+    bytes: usize,
+    /// How the stream ends after this chunk, if it does.
+    end: Option<Result<()>>,
+}
+
+impl<'a> Intake<'a> {
+    fn new(call: &'a Call, rpc: &'a Rpc) -> Self {
+        Self {
+            chunk: Chunk::new(call, rpc),
+            bytes: 0,
+            end: None,
+        }
+    }
+
+    async fn wait_for_first(&mut self, inbound: &mut Messages) {
+        if self.bytes == 0 && self.end.is_none() {
+            self.take_one(inbound).await;
+        }
+    }
+
+    /// Cancel safe.
+    async fn fill(&mut self, inbound: &mut Messages) {
+        while self.end.is_none() && !self.chunk.is_full() && self.bytes < CHUNK_BYTES {
+            self.take_one(inbound).await;
+        }
+    }
+
+    async fn take_one(&mut self, inbound: &mut Messages) {
+        self.end = match inbound.next().await {
+            Ok(Some((size, message))) => {
+                self.bytes += size;
+                self.chunk.add(message).err().map(Err)
+            }
+            last => Some(last.map(drop)),
+        };
     }
 }
 

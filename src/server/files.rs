@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::{connection::Front, tls};
 use crate::{
     auth::Clients,
-    config::{Config, File},
+    config::{ClientTable, Config, File},
     engine::Engine,
     envoy,
 };
@@ -84,10 +84,16 @@ impl Watched {
 }
 
 /// A broken settings file keeps the old tables. A client whose token is gone is revoked.
-fn reload_clients(engine: &Engine, tables: &mut Vec<crate::config::ClientTable>) -> Result<()> {
+fn reload_clients(engine: &Engine, tables: &mut Vec<ClientTable>) -> Result<()> {
     let had_clients = !tables.is_empty();
-    let reread = settings_file(&engine.config)
-        .map(|path| File::read(&path).map(|file| *tables = file.clients));
+    let reread = settings_file(&engine.config).map(|path| {
+        let file = File::read(&path)?;
+        if engine.config.is_outdated_by(&file) {
+            tracing::warn!("settings other than [[clients]] have changed, and need a restart");
+        }
+        *tables = file.clients;
+        anyhow::Ok(())
+    });
     let (clients, faults) = Clients::load(tables);
     if had_clients || !tables.is_empty() {
         engine.replace_clients(clients);

@@ -9,7 +9,7 @@ mod workers;
 
 use std::{future::pending, io, num::NonZeroUsize, pin::pin, sync::Arc, thread};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{net::TcpListener, runtime::Handle, select, time::timeout};
 use tokio_util::task::TaskTracker;
@@ -35,7 +35,14 @@ const SIDE_CONNECTIONS: usize = 256;
 
 /// Reads every file that the settings name, and connects to nothing.
 pub async fn check(config: &Config) -> Result<()> {
-    files::load(config)?;
+    let limits = files::load(config)?.envoy_limits;
+    if let Some(path) = &config.settings.envoy.envoy_limits {
+        ensure!(
+            limits.domains() > 0,
+            "{} defines no domain, so nothing would be limited",
+            path.display()
+        );
+    }
     Backends::new(&config.backends, &config.settings, 1, Arc::default())
         .await
         .map(drop)

@@ -24,7 +24,7 @@ fn the_settings_page_lists_every_setting() {
         let default = default.map(|value| format!("`{}`", value.display()));
         let mut help = arg.get_help().unwrap().to_string();
         let choices = arg.get_possible_values();
-        if !choices.is_empty() {
+        if !choices.is_empty() && arg.get_action().takes_values() {
             let names: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
             write!(help, ": {}", names.join(" or ")).unwrap();
         }

@@ -27,6 +27,8 @@ const WEIGHT_PER_ROUND: usize = 4 << 20;
 const QUICK_COMMANDS: usize = 8;
 const QUICK_WEIGHT: usize = 64 << 10;
 
+const LARGE_COMMAND: usize = 16 << 10;
+
 /// Up to this many calls in flight, a lone read may take the whole reply limit.
 const QUIET_CALLS: usize = 4;
 
@@ -278,6 +280,7 @@ impl Draft {
             self.steps.push(None);
             self.commands.push(redis::cmd("ASKING").into());
         }
+        let (sent, allowance) = (command.size(), form.allowance());
         self.steps.push(Some(index));
         self.commands.push(match command.verb {
             Verb::Script(script) if script.is_mergeable() && !asking => {
@@ -288,10 +291,13 @@ impl Draft {
                     same_keys_only,
                 }))
             }
+            _ if sent > LARGE_COMMAND => {
+                let (command, form) = (command.clone(), *form);
+                Outgoing::Large(Box::new(move || wire::encode(&command, form, with_source)))
+            }
             _ => wire::encode(command, *form, with_source).into(),
         });
 
-        let (sent, allowance) = (command.size(), form.allowance());
         self.weight.worst += sent + allowance;
         self.weight.likely += sent + allowance.min(self.guess.max(sizing.least()));
         sent + allowance

@@ -135,3 +135,13 @@ async fn the_check_accepts_the_limits_in_the_manual_without_serving() {
         "{output}"
     );
 }
+
+#[tokio::test]
+async fn the_check_refuses_a_folder_with_no_limits() {
+    let folder = Scratch::new();
+    let check = Launch::bare()
+        .arg("check")
+        .flag("--envoy-limits", folder.path());
+
+    assert!(check.fails_to_start().await.contains("defines no domain"));
+}

@@ -208,3 +208,19 @@ async fn adding_the_first_client_closes_the_server() {
             .is_ok()
     );
 }
+
+#[tokio::test]
+async fn a_change_that_needs_a_restart_is_pointed_out() {
+    let deployment = serving(writer("steady")).await;
+
+    rewrite(
+        &deployment,
+        &format!("default_ttl = '1h'\n{}", writer("steady")),
+    );
+
+    let warning = "settings other than [[clients]] have changed, and need a restart";
+    assert_eq!(
+        deployment.server.wait_for_log(warning).await["level"],
+        "WARN"
+    );
+}
