@@ -84,8 +84,9 @@ impl Stage {
 
     pub async fn count_in_redis(&self, key: &str) -> usize {
         let stored = format!("default:{key}");
-        let owner = self.backend.owner(&stored).await;
         let count = eventually_some("Redis answers", async || {
+            // Asked each time, since a node may not have heard of the failover yet.
+            let owner = self.backend.owner(&stored).await;
             owner.try_run::<Option<_>>(("GET", &stored)).await.ok()
         });
         count.await.unwrap_or(0)
