@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tonic::Status;
 use tonic_types::StatusExt;
 
-use crate::support::{Answer, Deployment, Peer, framed, millis};
+use crate::support::{Deployment, Peer, framed, millis, peer::Answer};
 
 #[derive(Clone)]
 pub struct Shot {

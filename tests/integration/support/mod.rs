@@ -8,7 +8,7 @@ mod collector;
 mod deployment;
 mod health;
 mod holding;
-mod peer;
+pub mod peer;
 mod pipeline;
 mod pki;
 mod process;
