@@ -1,6 +1,7 @@
 """scripts/tb, with the real grpcurl."""
 
 import json
+import signal
 
 import pexpect
 import pytest
@@ -29,7 +30,16 @@ class Shell:
 
     def on_terminal(self, *words, **variables):
         variables = environment(TERM="dumb", **self.variables | variables)
-        return pexpect.spawn(TB, list(words), cwd=self.home, env=variables, encoding="utf-8", timeout=PATIENCE)
+        return pexpect.spawn(
+            TB,
+            list(words),
+            cwd=self.home,
+            env=variables,
+            encoding="utf-8",
+            timeout=PATIENCE,
+            # A test run that was started in the background ignores Ctrl-C, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
 
     def store(self, keys):
         operations = [{"set": {"key": key, "text": ""}} for key in keys]
