@@ -86,12 +86,12 @@ impl Proxy {
         }
     }
 
-    /// Closes the open connections. New ones work.
+    /// Closes the open connections, and waits until their clients have noticed. New ones work.
     pub async fn close_connections(&self) {
         let connections = std::mem::take(&mut self.controls.lock().unwrap().connections);
         for connection in connections {
             connection.send_replace(Mode::Close);
-            in_time("the proxy hangs up", connection.closed()).await;
+            in_time("the client hangs up too", connection.closed()).await;
         }
     }
 }
@@ -118,7 +118,9 @@ async fn relay(
     loop {
         let current = *mode.borrow_and_update();
         if current == Mode::Close {
-            return Ok(());
+            // Dropping is not enough: a process that another test is starting holds a copy of the socket.
+            client.shutdown().await?;
+            return copy(&mut client, &mut sink()).await.map(drop);
         }
         tokio::select! {
             biased;

@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    net::{Ipv4Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::Command,
     sync::{
@@ -14,6 +14,7 @@ use std::{
 use redis::{
     AsyncConnectionConfig, FromRedisValue, RedisResult, ToRedisArgs, aio::MultiplexedConnection,
 };
+use tokio::net::TcpSocket;
 
 use super::{Child, PATIENCE, Scratch, Signal};
 
@@ -27,7 +28,10 @@ pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| u32::from(rand::random::<u16>()).into());
     loop {
         let port = 12_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 20_000) as u16;
-        if TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok() {
+        // It must not listen: a process that another test is starting would keep it open for a moment.
+        let probe = TcpSocket::new_v4().unwrap();
+        probe.set_reuseaddr(true).unwrap();
+        if probe.bind((Ipv4Addr::LOCALHOST, port).into()).is_ok() {
             return port;
         }
     }
