@@ -196,6 +196,10 @@ pub struct Charge {
 }
 
 impl Charge {
+    pub fn account(&self) -> &Arc<Account> {
+        &self.account
+    }
+
     pub fn try_add(&mut self, bytes: usize) -> Result<()> {
         let more = counted(self.bytes + bytes) - counted(self.bytes);
         if more > 0 && !self.account.can_count(more) {

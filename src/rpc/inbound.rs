@@ -1,105 +1,70 @@
 //! Request messages: read within the size limit, counted while they are held, and decoded.
 
-use std::{
-    marker::PhantomData,
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{marker::PhantomData, mem};
 
-use bytes::{Buf, Bytes};
-use http_body::{Body, Frame};
+use bytes::{Buf, Bytes, BytesMut};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use parking_lot::Mutex;
 use prost::Message;
-use tonic::{
-    Code, Status, Streaming,
-    codec::{BufferSettings, DecodeBuf, Decoder},
-};
 
 use super::census::Census;
 use crate::{
-    capacity::{Account, Charge, Transfer},
+    capacity::{Charge, Transfer},
     engine::Call,
     error::{Error, Result},
 };
 
-/// Most requests fit; tonic's default would have every call allocate 8 KiB.
-const BUFFER: usize = 256;
-
-/// The flag and length that gRPC puts before each message.
+/// The compression flag and the length that gRPC puts before each message.
 pub const PREFIX: usize = 5;
 
-/// A stream that has read more than this gives up its buffer between messages.
-const LARGEST_KEPT: usize = 16 << 10;
-
+/// tonic's own reader counts nothing, and keeps room for the largest message that a stream ever had.
 pub struct Inbound<M> {
-    messages: Streaming<(usize, Result<M>)>,
-    source: Arc<Mutex<Source>>,
-    size_limit: usize,
-    census: Census,
-    read_since_reset: usize,
-}
-
-struct Source {
     body: Incoming,
-    account: Arc<Account>,
+    /// What has come of the messages not yet taken.
+    received: BytesMut,
     charge: Charge,
-    /// Bytes received of messages not yet taken.
-    buffered: usize,
     /// Set while the rest of a message is awaited.
     unfinished: Option<Transfer>,
-    /// Set if the body was cut short for lack of room.
-    refusal: Option<Error>,
+    size_limit: usize,
+    census: Census,
+    message: PhantomData<fn() -> M>,
 }
 
-impl<M: Message + Default + 'static> Inbound<M> {
+impl<M: Message + Default> Inbound<M> {
     pub fn new(call: &Call, body: Incoming) -> Self {
         let limits = &call.engine().config.settings.limits;
-        let account = call.session.account.clone();
-        let source = Arc::new(Mutex::new(Source {
-            body,
-            charge: account.charge(),
-            account,
-            buffered: 0,
-            unfinished: None,
-            refusal: None,
-        }));
-        let census = Census::new(call.rpc, limits);
-        Self::reading(source, limits.max_request_size, census)
-    }
-
-    fn reading(source: Arc<Mutex<Source>>, size_limit: usize, census: Census) -> Self {
-        let decoder = MessageDecoder {
-            census,
-            message: PhantomData,
-        };
-        let body = Counted(source.clone());
         Self {
-            messages: Streaming::new_request(decoder, body, None, Some(size_limit)),
-            source,
-            size_limit,
-            census,
-            read_since_reset: 0,
+            body,
+            received: BytesMut::new(),
+            charge: call.session.account.charge(),
+            unfinished: None,
+            size_limit: limits.max_request_size,
+            census: Census::new(call.rpc, limits),
+            message: PhantomData,
         }
     }
 
     /// The next message, and its size on the wire. Cancel safe.
     pub async fn next(&mut self) -> Result<Option<(usize, M)>> {
-        match self.messages.message().await {
-            Ok(None) => Ok(None),
-            Ok(Some((size, message))) => {
-                let mut source = self.source.lock();
-                source.buffered -= PREFIX + size;
-                source.unfinished = None;
-                Ok(Some((PREFIX + size, message?)))
+        loop {
+            if let Some(message) = self.take_whole_message()? {
+                self.unfinished = None;
+                self.census.check(&message)?;
+                let size = PREFIX + message.len();
+                return Ok(Some((size, M::decode(message).map_err(unreadable)?)));
             }
-            Err(status) if status.code() == Code::OutOfRange => {
-                Err(Error::RequestTooLarge(self.size_limit))
+            if !self.received.is_empty() {
+                let account = self.charge.account();
+                self.unfinished.get_or_insert_with(|| account.transfer());
             }
-            Err(status) => {
-                let refusal = self.source.lock().refusal.take();
-                Err(refusal.unwrap_or_else(|| unreadable(status.message())))
+            match self.body.frame().await.transpose().map_err(unreadable)? {
+                Some(frame) => {
+                    let data = frame.into_data().unwrap_or_default();
+                    self.charge.try_add(data.len())?;
+                    self.received.extend_from_slice(&data);
+                }
+                None if self.received.is_empty() => return Ok(None),
+                None => return Err(unreadable("it ends in the middle of a message")),
             }
         }
     }
@@ -114,77 +79,34 @@ impl<M: Message + Default + 'static> Inbound<M> {
 
     /// Says that messages of this size in all are no longer in memory.
     pub fn release(&mut self, size: usize) {
-        let mut source = self.source.lock();
-        drop(source.charge.split_off(size));
-        self.read_since_reset += size;
-        let buffered = source.buffered;
-        drop(source);
-        // tonic's buffer never shrinks, so an idle stream would keep room for its largest message.
-        if self.read_since_reset > LARGEST_KEPT && buffered == 0 {
-            *self = Self::reading(self.source.clone(), self.size_limit, self.census);
+        drop(self.charge.split_off(size));
+    }
+
+    fn take_whole_message(&mut self) -> Result<Option<Bytes>> {
+        let Some(mut prefix) = self.received.get(..PREFIX) else {
+            return Ok(None);
+        };
+        if prefix.get_u8() != 0 {
+            return Err(Error::invalid("request", "must not be compressed"));
         }
+        let length = prefix.get_u32() as usize;
+        if length > self.size_limit {
+            return Err(Error::RequestTooLarge(self.size_limit));
+        }
+        let mut message = match (PREFIX + length).checked_sub(self.received.len()) {
+            None => self.received.split_to(PREFIX + length),
+            // With its buffer, so that an idle stream holds none.
+            Some(0) => mem::take(&mut self.received),
+            Some(missing) => {
+                self.received.reserve(missing);
+                return Ok(None);
+            }
+        };
+        message.advance(PREFIX);
+        Ok(Some(message.freeze()))
     }
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::invalid("request", format!("could not be read: {cause}"))
-}
-
-struct Counted(Arc<Mutex<Source>>);
-
-impl Body for Counted {
-    type Data = Bytes;
-    type Error = tonic::codegen::StdError;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let source = &mut *self.0.lock();
-        let Poll::Ready(frame) = Pin::new(&mut source.body).poll_frame(context) else {
-            if source.buffered > 0 {
-                source
-                    .unfinished
-                    .get_or_insert_with(|| source.account.transfer());
-            }
-            return Poll::Pending;
-        };
-        if let Some(Ok(frame)) = &frame
-            && let Some(data) = frame.data_ref()
-        {
-            if let Err(error) = source.charge.try_add(data.len()) {
-                source.refusal = Some(error.clone());
-                return Poll::Ready(Some(Err(error.into())));
-            }
-            source.buffered += data.len();
-        }
-        Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
-    }
-}
-
-struct MessageDecoder<M> {
-    census: Census,
-    message: PhantomData<fn() -> M>,
-}
-
-impl<M: Message + Default> MessageDecoder<M> {
-    fn read(&self, bytes: Bytes) -> Result<M> {
-        self.census.check(&bytes)?;
-        M::decode(bytes).map_err(unreadable)
-    }
-}
-
-impl<M: Message + Default> Decoder for MessageDecoder<M> {
-    /// With its size on the wire.
-    type Item = (usize, Result<M>);
-    type Error = Status;
-
-    fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<Self::Item>, Status> {
-        let size = source.remaining();
-        Ok(Some((size, self.read(source.copy_to_bytes(size)))))
-    }
-
-    fn buffer_settings(&self) -> BufferSettings {
-        BufferSettings::new(BUFFER, BUFFER)
-    }
 }

@@ -10,47 +10,29 @@ use bytes::{BufMut, Bytes};
 use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture, stream};
 use http::{HeaderValue, header::CONTENT_TYPE};
 use http_body::{Body as HttpBody, Frame};
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::StreamBody;
 use prost::Message;
-use tonic::{
-    Status,
-    body::Body,
-    codec::{BufferSettings, EncodeBody},
-};
-use tonic_prost::ProstEncoder;
+use tonic::{Status, body::Body};
 
 use super::inbound::PREFIX;
 use crate::{
-    capacity::{Account, Admission, Charge, Transfer},
+    capacity::{Account, Admission, Charge},
     error::{Error, Result},
 };
 
 pub type Response = http::Response<Body>;
 
-/// The encoder reserves what each message needs, so it starts with no more than a small one takes.
-const BUFFER: usize = 256;
 /// A stream gathers ready messages into frames of about this size.
 const FRAME: usize = 32 << 10;
 
 /// The answer to a unary call, which keeps its place among the calls until the peer has taken it.
-pub fn reply<M: Message + 'static>(message: M, admission: Admission) -> Response {
+pub fn reply(message: impl Message, admission: Admission) -> Response {
+    let mut frame = Vec::new();
+    append(&message, &mut frame);
     let account = admission.account();
-    let mut kept = Some((account.charge(), (account.transfer(), admission)));
-    let encoder = ProstEncoder::new(BufferSettings::new(BUFFER, FRAME));
-    let body = EncodeBody::new_server(
-        encoder,
-        stream::iter([Ok(message)]),
-        None,
-        Default::default(),
-        None,
-    );
-    let body = body.map_frame(move |frame| {
-        frame.map_data(|bytes| match kept.take() {
-            Some((charge, call)) => counted::<(Transfer, Admission)>(bytes, charge, call),
-            None => bytes,
-        })
-    });
-    grpc(Body::new(body))
+    let data = counted(frame, account.charge(), (account.transfer(), admission));
+    let frames = [Frame::data(data), success()].map(Ok::<_, Status>);
+    grpc(Body::new(StreamBody::new(stream::iter(frames))))
 }
 
 /// Each frame has a buffer of its own. tonic's encoder has one for the whole stream, which never
@@ -78,7 +60,7 @@ pub fn replies<M: Message + 'static>(
         match end {
             Some(status) if frame.is_empty() => Some((trailers(&status), None)),
             end => {
-                let data = counted(frame.into(), account.charge(), account.transfer());
+                let data = counted(frame, account.charge(), account.transfer());
                 Some((Ok(Frame::data(data)), Some((messages, account, end))))
             }
         }
@@ -95,6 +77,11 @@ fn append(message: &impl Message, frame: &mut Vec<u8>) {
     message
         .encode(frame)
         .expect("a Vec has room for any message");
+}
+
+fn success() -> Frame<Bytes> {
+    let ok = (Status::GRPC_STATUS, HeaderValue::from_static("0"));
+    Frame::trailers(http::HeaderMap::from_iter([ok]))
 }
 
 fn trailers(status: &Status) -> Result<Frame<Bytes>, Status> {
@@ -126,9 +113,9 @@ fn grpc(body: Body) -> Response {
 }
 
 /// The same bytes, which hold on to `charge` and `also` for as long as anything holds on to them.
-fn counted<T: Send + 'static>(bytes: Bytes, mut charge: Charge, also: T) -> Bytes {
+fn counted<T: Send + 'static>(bytes: Vec<u8>, mut charge: Charge, also: T) -> Bytes {
     struct Owner<T> {
-        bytes: Bytes,
+        bytes: Vec<u8>,
         _kept: T,
     }
     impl<T> AsRef<[u8]> for Owner<T> {

@@ -4,6 +4,7 @@ mod batches;
 mod counters;
 mod errors;
 mod expiry;
+mod framing;
 mod hashes;
 mod helper_keys;
 mod keys;
