@@ -188,23 +188,15 @@ impl Call {
                 None => pending().await,
             }
         };
+        let is_still_allowed = || {
+            let namespace = || Ok(Some(self.namespace.clone()));
+            let (_, access) = self.session.authorize(&self.credential, namespace)?;
+            access.require(self.access)
+        };
         select! {
-            error = self.revoked() => error,
+            error = self.session.revoked(is_still_allowed) => error,
             () = deadline => Error::DeadlineExceeded,
             () = self.engine().stopping.cancelled() => Error::ShuttingDown,
-        }
-    }
-
-    async fn revoked(&self) -> Error {
-        let mut changes = self.engine().clients_changed.subscribe();
-        loop {
-            let now = self
-                .session
-                .authorize(&self.credential, || Ok(Some(self.namespace.clone())));
-            if let Err(error) = now.and_then(|(_, access)| access.require(self.access)) {
-                return error;
-            }
-            _ = changes.changed().await;
         }
     }
 }
@@ -225,14 +217,21 @@ impl Session {
     }
 
     /// Whether a request comes from a known client, whatever its namespaces.
-    pub fn authenticate(&self, authorization: Option<&[u8]>) -> Result<()> {
-        self.engine
-            .clients
-            .load()
-            .identify(
-                &Credential::from_header(authorization),
-                &self.certificate_names,
-            )
+    pub fn authenticate(&self, credential: &Credential) -> Result<()> {
+        let clients = self.engine.clients.load();
+        clients
+            .identify(credential, &self.certificate_names)
             .map(drop)
+    }
+
+    /// Returns once a change of the clients makes `check` fail.
+    pub async fn revoked(&self, check: impl Fn() -> Result<()>) -> Error {
+        let mut changes = self.engine.clients_changed.subscribe();
+        loop {
+            if let Err(error) = check() {
+                return error;
+            }
+            _ = changes.changed().await;
+        }
     }
 }

@@ -21,16 +21,16 @@ use super::{
     headers::Known,
     outbound::{self, Response},
 };
-use crate::{capacity::Admission, engine::Session, error::Error, pb};
+use crate::{auth::Credential, capacity::Admission, engine::Session, error::Error, pb};
 
 /// These requests hold a name and no more.
 const REQUEST_LIMIT: usize = 16 << 10;
 
-/// The names under which health says whether Redis answers.
+/// The names under which health says whether Redis answers. The whole server's changes last.
 const READINESS: [&str; 3] = [
-    "",
     "tallybox.v1.CacheService",
     "envoy.service.ratelimit.v3.RateLimitService",
+    "",
 ];
 
 type Request = http::Request<Incoming>;
@@ -136,11 +136,17 @@ impl StandardServices {
             }
             _ => return self.serve_health(session, request).await,
         };
-        let known = session.authenticate(Known::find(request.headers()).authorization);
-        match known.and_then(|()| session.account.admit()) {
-            Ok(admission) => until_shutdown(answer(service, request).await, session, admission),
-            Err(error) => outbound::failure(error),
-        }
+        let credential = Credential::from_header(Known::find(request.headers()).authorization);
+        let known = session.authenticate(&credential);
+        let admission = match known.and_then(|()| session.account.admit()) {
+            Ok(admission) => admission,
+            Err(error) => return outbound::failure(error),
+        };
+        let response = until_shutdown(answer(service, request).await, session, admission);
+        let session = session.clone();
+        outbound::until(response, async move {
+            session.revoked(|| session.authenticate(&credential)).await
+        })
     }
 }
 

@@ -110,6 +110,24 @@ async fn a_revoked_clients_streams_end() {
 }
 
 #[tokio::test]
+async fn a_revoked_clients_reflection_stream_ends() {
+    let deployment = serving(writer("revoked") + &writer("steady")).await;
+    let peer = Peer::connect(deployment.server.address()).await;
+    let method = "grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+    let (answer, _questions) = peer
+        .open(method, &[("authorization", "Bearer revoked")])
+        .unwrap();
+    deployment
+        .wait_for_gauge("tallybox_calls_in_flight", 1)
+        .await;
+
+    rewrite(&deployment, &writer("steady"));
+
+    let end = in_time("the stream ends", answer.outcome()).await;
+    assert_fails(end, Code::Unauthenticated, "INVALID_CREDENTIAL", "");
+}
+
+#[tokio::test]
 async fn a_stream_ends_when_its_client_loses_the_namespace() {
     let deployment = serving(writer("moved")).await;
     let mut subscriber = Subscriber::new(
