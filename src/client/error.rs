@@ -185,9 +185,22 @@ fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
     iter::successors(Some(error), |&error| error.source())
 }
 
-/// There was no connection, or it closed while the call was still queued for it.
+/// There was no connection, it closed while the call was still queued for it, or the server said
+/// that it had not taken the call.
 fn kept_call_unsent(cause: &Cause) -> bool {
-    cause.is::<ConnectError>() || cause.downcast_ref().is_some_and(hyper::Error::is_canceled)
+    cause.is::<ConnectError>()
+        || cause.downcast_ref().is_some_and(hyper::Error::is_canceled)
+        || cause.downcast_ref().is_some_and(turned_call_away)
+}
+
+/// HTTP/2's two guarantees that a request was not processed (RFC 9113, section 8.7).
+fn turned_call_away(error: &h2::Error) -> bool {
+    error.is_remote()
+        && match error.reason() {
+            Some(h2::Reason::NO_ERROR) => error.is_go_away(),
+            Some(h2::Reason::REFUSED_STREAM) => error.is_reset(),
+            _ => false,
+        }
 }
 
 /// An error with all its causes, since tonic's own message is just "transport error".

@@ -159,7 +159,8 @@ impl Connection {
                 ended = &mut http => return ended.map_err(io::Error::other),
                 cause = &mut stalled => return Err(io::Error::new(io::ErrorKind::TimedOut, cause)),
                 () = &mut closing, if open => {
-                    if !greeted() {
+                    // Shutdown waits for no handshake. A connection that is only old may yet bring a call.
+                    if !greeted() && this.front.engine.stopping.is_cancelled() {
                         return Ok(());
                     }
                     open = false;
