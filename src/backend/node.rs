@@ -7,7 +7,7 @@ use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
 
 use super::{
     connector::{Cause, Connector},
-    link::{Fault, Link, Weight},
+    link::{Fault, Link},
 };
 
 /// Which of a worker's connections a job takes. Large replies would delay the small ones.
@@ -66,7 +66,7 @@ impl Node {
         let ticket = self
             .checks
             .get_or_init(|| self.spawn_link())
-            .submit(vec![question.clone().into()], Weight::default());
+            .submit(question.clone().into());
         let reply = ticket
             .answer()
             .await

@@ -8,7 +8,7 @@ use redis::cmd;
 
 use super::{
     Caller,
-    link::{Fault, Weight},
+    link::{Fault, Parcel, Weight},
     node::{Lane, Node},
 };
 use crate::{command::Reply, error::Result, telemetry::traces::Trip};
@@ -86,7 +86,13 @@ impl Caller<'_> {
             likely: 0,
         };
         let link = node.link(self.worker, Lane::Bulk);
-        let send = || link.submit(vec![scan.clone().into()], weight).answer();
+        let send = || {
+            link.submit(Parcel {
+                weight,
+                ..scan.clone().into()
+            })
+            .answer()
+        };
 
         let started = SystemTime::now();
         // A read, so one whose connection broke is simply sent again.

@@ -3,7 +3,7 @@
 mod reply;
 mod script;
 
-use std::{iter, time::Duration};
+use std::{iter, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
@@ -32,6 +32,8 @@ pub struct Command {
     pub preparatory: bool,
     /// The most that its result takes in a gRPC reply, stored data aside.
     pub overhead: usize,
+    /// Run after it if its caller leaves before its reply comes.
+    pub undo: Option<Arc<Command>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +77,7 @@ impl Command {
             yields: Yields::Nothing,
             preparatory: false,
             overhead: RESULT_OVERHEAD,
+            undo: None,
         }
     }
 
@@ -121,6 +124,11 @@ impl Command {
     pub fn preparatory(mut self) -> Self {
         self.preparatory = true;
         self.without_overhead()
+    }
+
+    pub fn undone_by(mut self, undo: Command) -> Self {
+        self.undo = Some(Arc::new(undo));
+        self
     }
 
     pub fn more_overhead(mut self, bytes: usize) -> Self {

@@ -170,12 +170,12 @@ impl Call {
             select! {
                 biased;
                 Some((_, outcome)) = heard => return self.take_copy(outcome?),
-                error = &mut interrupted => return Err(error),
                 () = &mut out_of_time => return Ok(GetOrLeaseResponse::default()),
+                error = &mut interrupted => return Err(error),
                 () = poll_due => {}
             }
 
-            // Outside the select: a poll that was abandoned could win a lease that nobody uses.
+            // Outside the select, so that a lease that it wins is used.
             let began = Instant::now();
             let outcome = self.attempt(request).await;
             match &outcome {

@@ -53,8 +53,11 @@ impl Op for pb::GetOrLeaseRequest {
             .transpose()?;
 
         // The script knows a repeat by its token, and answers with the lease that it granted.
-        let token = format!("{:032x}", rand::random::<u128>());
+        let token = Arg::from(format!("{:032x}", rand::random::<u128>()));
+        // A lease that nobody got would keep the other callers waiting until it ran out.
+        let release = release(&command, token.clone());
         let command = command
+            .undone_by(release)
             .effect(Effect::Deduplicated)
             .yields(Yields::Measured);
         Ok(command
@@ -103,7 +106,7 @@ impl Op for pb::ReleaseLeaseRequest {
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let command = on_entry(Script::ReleaseLease, scope, &self.key, &self.field)?;
-        Ok(command.on_keys([]).arg(token(scope, &self.lease)?))
+        Ok(release(&command, token(scope, &self.lease)?))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
@@ -149,6 +152,13 @@ fn on_entry(
     Ok(Command::write(script, key)
         .with_keys([leases])
         .arg(lease_name(field)))
+}
+
+/// Gives up the lease that a command from [`on_entry`] names.
+fn release(on_entry: &Command, token: Arg) -> Command {
+    let mut command = on_entry.clone().on_keys([]).arg(token);
+    command.verb = Script::ReleaseLease.into();
+    command
 }
 
 fn lease_name(field: Option<&str>) -> Arg {

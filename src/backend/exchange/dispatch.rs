@@ -9,7 +9,7 @@ use super::{Exchange, Step};
 use crate::{
     backend::{
         deployment::Deployment,
-        link::{Ticket, Weight},
+        link::{Parcel, Ticket},
         node::{Lane, Node},
         sizing::{Form, Outlook, room_for},
         topology::Topology,
@@ -54,9 +54,8 @@ struct Draft {
     /// What a read will probably not pass.
     guess: usize,
     steps: Vec<Option<usize>>,
-    commands: Vec<Outgoing>,
+    parcel: Parcel,
     operation: &'static str,
-    weight: Weight,
     /// The scripts that Redis is sure to have by this point of the job.
     loaded: Vec<Script>,
 }
@@ -197,7 +196,7 @@ impl Exchange<'_> {
                     Some(_) => Error::RedisUnavailable(
                         "no node of the cluster serves this key's slot".into(),
                     ),
-                    None => Error::RedisUnavailable(deployment.unreached().text),
+                    None => deployment.unreached().into(),
                 }
             })?;
         let outlook = Outlook {
@@ -243,9 +242,11 @@ impl Draft {
             clustered,
             guess,
             steps,
-            commands,
+            parcel: Parcel {
+                commands,
+                ..Parcel::default()
+            },
             operation: "",
-            weight: Weight::default(),
             loaded: Vec::new(),
         }
     }
@@ -278,11 +279,12 @@ impl Draft {
         };
         if asking {
             self.steps.push(None);
-            self.commands.push(redis::cmd("ASKING").into());
+            self.parcel.commands.push(redis::cmd("ASKING").into());
         }
         let (sent, allowance) = (command.size(), form.allowance());
         self.steps.push(Some(index));
-        self.commands.push(match command.verb {
+        self.parcel.undo.extend(command.undo.clone());
+        self.parcel.commands.push(match command.verb {
             Verb::Script(script) if script.is_mergeable() && !asking => {
                 let (command, same_keys_only) = (command.clone(), self.clustered);
                 Outgoing::Mergeable(Box::new(Mergeable {
@@ -298,17 +300,18 @@ impl Draft {
             _ => wire::encode(command, *form, with_source).into(),
         });
 
-        self.weight.worst += sent + allowance;
-        self.weight.likely += sent + allowance.min(self.guess.max(sizing.least()));
+        self.parcel.weight.worst += sent + allowance;
+        self.parcel.weight.likely += sent + allowance.min(self.guess.max(sizing.least()));
         sent + allowance
     }
 
     fn submit(self, worker: usize) -> Job {
-        let quick = self.commands.len() <= QUICK_COMMANDS && self.weight.likely <= QUICK_WEIGHT;
+        let quick = self.parcel.commands.len() <= QUICK_COMMANDS
+            && self.parcel.weight.likely <= QUICK_WEIGHT;
         let link = self
             .node
             .link(worker, if quick { Lane::Quick } else { Lane::Bulk });
-        let ticket = link.submit(self.commands, self.weight);
+        let ticket = link.submit(self.parcel);
         Job {
             node: self.node,
             steps: self.steps,

@@ -184,7 +184,7 @@ impl Exchange<'_> {
         Some(Unfinished {
             step: index,
             setback,
-            error: Error::RedisUnavailable(cause.text.clone()),
+            error: cause.clone().into(),
         })
     }
 

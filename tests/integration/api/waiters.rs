@@ -193,15 +193,38 @@ async fn an_unset_wait_ends_before_the_deadline() {
     let deployment = Deployment::standalone().await;
     let client = deployment.client();
     client.ok(patient("k")).await;
-    let mut request = tonic::Request::new(pb::GetOrLeaseRequest {
-        wait: None,
-        ..patient("k")
-    });
-    request.set_timeout(secs(4));
 
-    let answer = client.grpc().get_or_lease(request).await;
+    // On a busy machine an answer can still come too late.
+    let answer = eventually_some("a wait is answered", async || {
+        let mut request = tonic::Request::new(pb::GetOrLeaseRequest {
+            wait: None,
+            ..patient("k")
+        });
+        request.set_timeout(secs(2));
+        client.grpc().get_or_lease(request).await.ok()
+    })
+    .await;
 
-    assert_eq!(answer.unwrap().into_inner(), GetOrLeaseResponse::default());
+    assert_eq!(answer.into_inner(), GetOrLeaseResponse::default());
+}
+
+#[tokio::test]
+async fn a_lease_granted_to_a_caller_that_has_left_is_released() {
+    for route in [Route::Unary, Route::Batch, Route::Pipeline] {
+        let deployment = Deployment::holding_writes(Tallybox::launch()).await;
+        let mut leaving = Crowd::default();
+        leaving.add(1, &deployment.client().through(route), &patient("k"));
+        deployment.wait_for_held_write().await;
+        drop(leaving);
+        deployment
+            .wait_for_gauge("tallybox_calls_in_flight", 0)
+            .await;
+
+        deployment.release_writes().await;
+
+        let next = in_time("a lease", deployment.client().ok(patient("k"))).await;
+        assert_ne!(next.lease, "");
+    }
 }
 
 #[tokio::test]

@@ -3,21 +3,26 @@
 //! The task packs whatever jobs are waiting into one pipeline, a trip, so that many calls cost one
 //! system call. It also tells what the Redis library cannot: whether a failed job was ever sent.
 
-use std::{mem, pin::pin, sync::Arc, time::Duration};
+mod job;
+mod travel;
+
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use deadpool_redis::Connection;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use redis::{ConnectionAddr, PushKind, Value, aio::MultiplexedConnection};
+use redis::{ConnectionAddr, PushKind};
 use tokio::{
     select,
-    sync::{mpsc, oneshot, watch},
-    time::{Instant, sleep, timeout},
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
 };
 
-use super::{
-    connector::{Cause, Connector},
-    trip::{Outgoing, Trip},
+pub use self::job::{Fault, Parcel, Ticket, Weight};
+use self::{
+    job::Job,
+    travel::{NEARBY, Verdict, travel},
 };
+use super::connector::{Cause, Connector};
 
 /// The bytes that the trips in flight may carry, there and back. This bounds Redis's buffers.
 const WEIGHT_IN_FLIGHT: usize = 24 << 20;
@@ -32,36 +37,6 @@ const GRACE_WHILE_DOWN: Duration = Duration::from_millis(25);
 /// The pause between connection attempts: short while jobs keep coming, long otherwise.
 const RECONNECT_SOONEST: Duration = Duration::from_millis(10);
 const RECONNECT_LATEST: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Debug)]
-pub enum Fault {
-    /// Redis certainly did not run the job.
-    Unsent(Cause),
-    /// Redis may have run any part of it.
-    Lost(Cause),
-}
-
-impl Fault {
-    pub fn into_cause(self) -> Cause {
-        let (Self::Unsent(cause) | Self::Lost(cause)) = self;
-        cause
-    }
-}
-
-type Answer = Result<Vec<Value>, Fault>;
-
-/// The bytes that a job carries, there and back.
-#[derive(Clone, Copy, Default)]
-pub struct Weight {
-    pub worst: usize,
-    pub likely: usize,
-}
-
-struct Job {
-    commands: Vec<Outgoing>,
-    weight: Weight,
-    answer: oneshot::Sender<Answer>,
-}
 
 /// The task ends once this is dropped and the jobs in flight are answered.
 pub struct Link {
@@ -87,27 +62,11 @@ impl Link {
     }
 
     /// Queues commands to be sent together and in order.
-    /// Dropping the future before they are sent withdraws them.
-    pub fn submit(&self, commands: Vec<Outgoing>, weight: Weight) -> Ticket {
-        let (answer, ticket) = oneshot::channel();
-        _ = self.jobs.send(Job {
-            commands,
-            weight,
-            answer,
-        });
-        Ticket(ticket)
-    }
-}
-
-pub struct Ticket(oneshot::Receiver<Answer>);
-
-impl Ticket {
-    pub async fn answer(self) -> Answer {
-        self.0.await.unwrap_or_else(|_| {
-            Err(Fault::Lost(Cause::passing(
-                "the connection to Redis was given up",
-            )))
-        })
+    /// Dropping the ticket before they are sent withdraws them.
+    pub fn submit(&self, parcel: Parcel) -> Ticket {
+        let (job, ticket) = Job::new(parcel);
+        _ = self.jobs.send(job);
+        ticket
     }
 }
 
@@ -119,15 +78,6 @@ struct Keeper {
     next: Option<Job>,
     /// Why the node is known to be down, if it is.
     down: Option<Cause>,
-}
-
-/// What a trip found out about its connection.
-enum Verdict {
-    Sound,
-    /// Closed, or to a node that is no longer of use. The other trips can still finish.
-    Spent,
-    /// Redis stopped answering, so the trips behind this one will get nothing either.
-    Silent(Cause),
 }
 
 impl Keeper {
@@ -143,7 +93,7 @@ impl Keeper {
                 }
                 Err(cause) => {
                     while let Some(job) = self.next.take().or_else(|| self.queue.try_recv().ok()) {
-                        refuse(job, &cause);
+                        job.refuse(&cause);
                     }
                     self.down = Some(cause);
                     sleep(RECONNECT_SOONEST).await;
@@ -184,11 +134,11 @@ impl Keeper {
         self.next
             .take()
             .into_iter()
-            .for_each(|job| refuse(job, cause));
+            .for_each(|job| job.refuse(cause));
         loop {
             select! {
                 outcome = &mut attempt => return outcome,
-                Some(job) = self.queue.recv() => refuse(job, cause),
+                Some(job) = self.queue.recv() => job.refuse(cause),
             }
         }
     }
@@ -197,7 +147,7 @@ impl Keeper {
         let mut closed = pin!(closed.wait_for(|closed| *closed));
         let mut trips = FuturesUnordered::new();
         let mut weight = 0;
-        let mut open = true;
+        let (mut open, mut nearby) = (true, false);
         while open || !trips.is_empty() {
             let has_room = trips.len() < TRIPS_IN_FLIGHT && weight < WEIGHT_IN_FLIGHT;
             select! {
@@ -207,7 +157,8 @@ impl Keeper {
                 Some((carried, verdict)) = trips.next() => {
                     weight -= carried;
                     match verdict {
-                        Verdict::Sound => {}
+                        // On one core, staying awake would only keep Redis waiting.
+                        Verdict::Sound(took) => nearby = took < NEARBY && self.connector.workers > 1,
                         Verdict::Spent => open = false,
                         Verdict::Silent(cause) => return self.down = Some(cause),
                     }
@@ -215,7 +166,9 @@ impl Keeper {
                 jobs = self.gather(WEIGHT_IN_FLIGHT.saturating_sub(weight)), if open && has_room => match jobs {
                     Some((jobs, load)) => {
                         weight += load;
-                        trips.push(travel(connection.clone(), jobs, load, self.connector.clone()));
+                        let stay_awake = nearby && trips.is_empty() && jobs.len() == 1;
+                        let trip = travel(connection.clone(), jobs, stay_awake, self.connector.clone());
+                        trips.push(async move { (load, trip.await) });
                     }
                     None => open = false,
                 },
@@ -238,77 +191,12 @@ impl Keeper {
                 },
             };
             if !job.answer.is_closed() {
-                weight.worst += job.weight.worst;
-                weight.likely += job.weight.likely;
-                commands += job.commands.len();
+                weight.worst += job.parcel.weight.worst;
+                weight.likely += job.parcel.weight.likely;
+                commands += job.parcel.commands.len();
                 jobs.push(job);
             }
         }
         Some((jobs, weight.worst))
     }
-}
-
-fn refuse(job: Job, cause: &Cause) {
-    _ = job.answer.send(Err(Fault::Unsent(cause.clone())));
-}
-
-/// Sends jobs as one pipeline, and hands each its replies. Returns their weight.
-async fn travel(
-    mut connection: MultiplexedConnection,
-    mut jobs: Vec<Job>,
-    weight: usize,
-    connector: Arc<Connector>,
-) -> (usize, Verdict) {
-    let counts: Vec<_> = jobs.iter().map(|job| job.commands.len()).collect();
-    let mut trip = Trip::with_capacity(counts.iter().sum());
-    for job in &mut jobs {
-        trip.add(mem::take(&mut job.commands));
-    }
-    let (pipeline, shares) = trip.pack();
-
-    let started = Instant::now();
-    let replies = connection
-        .send_packed_commands(&pipeline, 0, pipeline.len())
-        .await;
-    connector
-        .metrics
-        .redis_duration
-        .observe(started.elapsed().as_secs_f64());
-
-    let verdict = match replies {
-        Ok(replies) => {
-            let replies = shares.share_out(replies);
-            let verdict = if replies.iter().any(needs_new_connection) {
-                Verdict::Spent
-            } else {
-                Verdict::Sound
-            };
-            let mut replies = replies.into_iter();
-            for (job, count) in jobs.into_iter().zip(counts) {
-                _ = job.answer.send(Ok(replies.by_ref().take(count).collect()));
-            }
-            verdict
-        }
-        Err(error) => {
-            let cause = Cause::passing(if error.is_timeout() {
-                format!("no reply within {:?} (`redis_timeout`)", connector.timeout)
-            } else {
-                format!("the connection broke: {error}")
-            });
-            for job in jobs {
-                _ = job.answer.send(Err(Fault::Lost(cause.clone())));
-            }
-            if error.is_timeout() {
-                Verdict::Silent(cause)
-            } else {
-                Verdict::Spent
-            }
-        }
-    };
-    (weight, verdict)
-}
-
-/// After READONLY the host name may lead to a new primary; after NOAUTH a new login is due.
-fn needs_new_connection(reply: &Value) -> bool {
-    matches!(reply, Value::ServerError(error) if matches!(error.code(), "READONLY" | "NOAUTH" | "WRONGPASS"))
 }
