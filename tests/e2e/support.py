@@ -45,7 +45,7 @@ class Server:
     def __init__(self, home, flags, binary=BINARY, **variables):
         home.mkdir()
         self.log = home / "log"
-        common = ["--listen", "127.0.0.1:0", "--log-format", "json"]
+        common = ["--listen", "127.0.0.1:0", "--log-format", "json", "--redis-timeout", "1m"]
         if "--redis-url" not in flags:
             common += ["--data-dir", home / "data"]
         with self.log.open("w") as log:

@@ -6,7 +6,7 @@ import signal
 import pexpect
 import pytest
 
-from support import PATIENCE, ROOT, environment, run
+from support import PATIENCE, ROOT, environment, eventually, run
 
 TB = str(ROOT / "scripts" / "tb")
 NO, MISUSED, NOT_CALLED = 1, 2, 3
@@ -215,6 +215,12 @@ def test_a_script_goes_on_after_a_miss_and_stops_at_an_error(tb):
     assert tb("get", "n") == ["1"]
 
 
+def interrupts(terminal):
+    """Bash misses a Ctrl-C that comes just before it goes back to reading."""
+    terminal.sendintr()
+    return terminal.expect_exact(["> ", pexpect.TIMEOUT], timeout=5) == 0
+
+
 def test_the_prompt_survives_errors_and_interrupts(tb):
     terminal = tb.on_terminal()
     terminal.sendline("get")
@@ -228,8 +234,7 @@ def test_the_prompt_survives_errors_and_interrupts(tb):
     terminal.expect_exact("> ")
     terminal.send("half a line")
     terminal.expect_exact("half a line")
-    terminal.sendintr()
-    terminal.expect_exact("> ")
+    eventually("a new prompt", lambda: interrupts(terminal))
     terminal.sendline("health")
     terminal.expect("SERVING\r\n.*> ")
     terminal.sendeof()

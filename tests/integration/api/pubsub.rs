@@ -192,7 +192,14 @@ async fn after_a_lost_connection_the_stream_says_gap_and_goes_on() {
         let mut subscriber = Subscriber::new(&client, subscribe(&["news"], &["user:"])).await;
 
         for node in &deployment.backend.nodes {
-            node.run::<()>(("CLIENT", "KILL", "TYPE", "pubsub")).await;
+            // Going on could also kill the connection that replaces it.
+            if node
+                .run::<usize>(("CLIENT", "KILL", "TYPE", "pubsub"))
+                .await
+                > 0
+            {
+                break;
+            }
         }
 
         assert_eq!(subscriber.next().await, GAP);

@@ -5,7 +5,7 @@ use crate::support::Backend;
 
 #[tokio::test]
 async fn a_cluster_is_recognised_from_any_node() {
-    let cluster = Backend::cluster_with_replicas(&["--cluster-node-timeout", "10000"]).await;
+    let cluster = Backend::cluster_with_replicas(&[]).await;
 
     for (count, node) in (1..).zip(&cluster.nodes) {
         let server = serve(&node.url()).await;
@@ -24,7 +24,7 @@ async fn a_cluster_is_recognised_from_any_node() {
 
 #[tokio::test]
 async fn a_promoted_replica_takes_over_even_from_the_node_in_the_url() {
-    let cluster = Backend::cluster_with_replicas(&[]).await;
+    let cluster = Backend::cluster_with_replicas(&QUICK_FAILURE).await;
     let server = serve(&cluster.nodes[0].url()).await;
     let (client, mut listener) = (server.client(), Listener::on(&server).await);
     let (key, replica) = (KEY_ON_SHARD[0], &cluster.nodes[3]);
@@ -44,7 +44,7 @@ async fn a_promoted_replica_takes_over_even_from_the_node_in_the_url() {
 
 #[tokio::test]
 async fn a_planned_promotion_fails_no_call() {
-    let cluster = Backend::cluster_with_replicas(&["--cluster-node-timeout", "10000"]).await;
+    let cluster = Backend::cluster_with_replicas(&[]).await;
     let server = serve(&cluster.url()).await;
     let (client, replica) = (server.client(), &cluster.nodes[3]);
 
@@ -64,7 +64,9 @@ async fn a_planned_promotion_fails_no_call() {
 
 #[tokio::test]
 async fn a_dead_shard_fails_only_its_own_keys_where_the_cluster_allows_it() {
-    let mut cluster = Backend::cluster(&["--cluster-require-full-coverage", "no"]).await;
+    let mut cluster =
+        Backend::cluster(&[QUICK_FAILURE, ["--cluster-require-full-coverage", "no"]].concat())
+            .await;
     let server = serve_impatiently(&cluster.url()).await;
     let (client, mut listener) = (server.client(), Listener::on(&server).await);
     let [dead, second, third] = KEY_ON_SHARD;
@@ -98,7 +100,7 @@ async fn a_dead_shard_fails_only_its_own_keys_where_the_cluster_allows_it() {
 
 #[tokio::test]
 async fn a_stalled_shard_does_not_hold_up_the_others() {
-    let cluster = Backend::cluster(&["--cluster-node-timeout", "600000"]).await;
+    let cluster = Backend::cluster(&NO_FAILURE).await;
     let server = serve_impatiently(&cluster.url()).await;
     let (client, [stalled, other, _]) = (server.client(), KEY_ON_SHARD);
     client.ok(incr(stalled)).await;
@@ -121,7 +123,7 @@ async fn a_stalled_shard_does_not_hold_up_the_others() {
 
 #[tokio::test]
 async fn a_cluster_that_is_down_as_a_whole_is_not_serving() {
-    let mut cluster = Backend::cluster(&[]).await;
+    let mut cluster = Backend::cluster(&QUICK_FAILURE).await;
     let server = serve(&cluster.url()).await;
 
     cluster.nodes[2].kill().await;
@@ -135,8 +137,8 @@ async fn a_cluster_that_is_down_as_a_whole_is_not_serving() {
 
 #[tokio::test]
 async fn another_redis_at_a_members_address_is_not_taken_for_the_cluster() {
-    let mut cluster = Backend::cluster(&["--cluster-node-timeout", "600000"]).await;
-    let launch = patient().flag("--health-interval", "20ms");
+    let mut cluster = Backend::cluster(&NO_FAILURE).await;
+    let launch = Tallybox::launch().flag("--health-interval", "20ms");
     let server = launch.flag("--redis-url", cluster.url()).start().await;
     let client = server.client();
 

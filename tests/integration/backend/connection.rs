@@ -43,7 +43,10 @@ async fn a_wrong_or_missing_password_stops_the_start() {
 
     for credentials in [":hunter2@", "nobody:hunter2@", ""] {
         let url = format!("redis://{credentials}{}", redis.address());
-        let output = patient().flag("--redis-url", url).fails_to_start().await;
+        let output = Tallybox::launch()
+            .flag("--redis-url", url)
+            .fails_to_start()
+            .await;
 
         assert!(output.contains("password"), "{output}");
         assert!(!output.contains("hunter2"), "{output}");

@@ -152,7 +152,7 @@ async fn writes_with_ids_that_are_lost_together_keep_their_order() {
 async fn a_write_is_not_sent_again_once_its_id_may_have_been_forgotten() {
     let redis = Redis::start(&[]).await;
     let proxy = Proxy::to(redis.address()).await;
-    let launch = patient().flag("--request-id-retention", "1ms");
+    let launch = Tallybox::launch().flag("--request-id-retention", "1ms");
     let server = launch
         .flag("--redis-url", format!("redis://{}", proxy.address()))
         .start()

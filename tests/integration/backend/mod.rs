@@ -18,8 +18,9 @@ use tallybox::pb::{self, operation_result::Response};
 use tonic::{Code, Status};
 
 use crate::support::{
-    Call, Client, GAP, HOUR, Launch, Redis, Route, SENTINEL_SERVICE, Subscriber, Tallybox,
-    Topology, assert_fails, eventually, in_time, requests::*,
+    Call, Client, GAP, HOUR, Launch, NO_FAILURE, QUICK_FAILURE, QUICK_SENTINEL, Redis, Route,
+    SENTINEL_SERVICE, Subscriber, Tallybox, Topology, assert_fails, eventually, in_time,
+    requests::*,
 };
 
 /// Keys whose slots lie on the first, second and third primary of a new cluster.
@@ -27,18 +28,13 @@ const KEY_ON_SHARD: [&str; 3] = ["{b}key", "{c}key", "{a}key"];
 const CHANNEL: &str = "{a}news";
 const TOPOLOGIES: [Topology; 3] = [Topology::Standalone, Topology::Sentinel, Topology::Cluster];
 
-/// A Tallybox that waits for Redis long enough that a busy machine fails no call.
-fn patient() -> Launch {
-    Tallybox::launch().flag("--redis-timeout", "30s")
-}
-
 async fn serve(url: &str) -> Tallybox {
-    patient().flag("--redis-url", url).start().await
+    Tallybox::launch().flag("--redis-url", url).start().await
 }
 
 /// A Tallybox for tests that sit out a timeout.
 async fn serve_impatiently(url: &str) -> Tallybox {
-    let launch = Tallybox::launch().flag("--redis-timeout", "1s");
+    let launch = Tallybox::launch().flag("--redis-timeout", "2s");
     launch.flag("--redis-url", url).start().await
 }
 

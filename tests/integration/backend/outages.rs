@@ -63,7 +63,7 @@ async fn calls_do_not_queue_for_a_redis_that_is_known_to_be_down() {
 #[tokio::test]
 async fn the_callers_deadline_ends_a_wait_for_redis() {
     let redis = Redis::start(&[]).await;
-    let launch = patient().flag("--redis-timeout", "1h");
+    let launch = Tallybox::launch().flag("--redis-timeout", "1h");
     let server = launch.flag("--redis-url", redis.url()).start().await;
     redis
         .run::<()>(("CLIENT", "PAUSE", 3_600_000, "WRITE"))
@@ -90,7 +90,7 @@ async fn a_connection_closed_while_idle_fails_no_call() {
     let redis = Redis::start(&[]).await;
     let proxy = Proxy::to(redis.address()).await;
     // No health check comes between to notice.
-    let launch = patient().flag("--health-interval", "1h");
+    let launch = Tallybox::launch().flag("--health-interval", "1h");
     let server = launch
         .flag("--redis-url", format!("redis://{}", proxy.address()))
         .start()
@@ -164,7 +164,7 @@ async fn flushed_scripts_do_not_reorder_a_batch() {
 #[tokio::test]
 async fn writes_wait_out_a_primary_that_is_briefly_read_only() {
     let (redis, other) = tokio::join!(Redis::start(&[]), Redis::start(&[]));
-    let launch = patient().flag("--health-interval", "1h");
+    let launch = Tallybox::launch().flag("--health-interval", "1h");
     let server = launch.flag("--redis-url", redis.url()).start().await;
     redis
         .run::<()>(("REPLICAOF", "127.0.0.1", other.port()))

@@ -41,7 +41,7 @@ impl Account {
     }
 
     fn launch(&self, refresh: &str) -> Launch {
-        patient()
+        Tallybox::launch()
             .flag(
                 "--redis-url",
                 format!("redis://app@{}", self.redis.address()),
@@ -123,7 +123,9 @@ async fn a_refused_password_is_read_again_at_once() {
         account.revoke(&format!("token-{round}")).await;
         account.hang_up().await;
 
-        assert_eq!(client.ok(incr("visits")).await.value, before + 1);
+        // With an id, since it may be sent before the server has seen the connection close.
+        let once = incr("visits").with_id(&round.to_string());
+        assert_eq!(client.ok(once).await.value, before + 1);
     }
 }
 

@@ -7,8 +7,8 @@ use crate::support::{Backend, Pipeline};
 
 /// A cluster, and a Tallybox that learns of a moved slot only by being redirected.
 async fn unsuspecting() -> (Backend, Tallybox) {
-    let cluster = Backend::cluster(&["--cluster-node-timeout", "10000"]).await;
-    let launch = patient().flag("--health-interval", "1h");
+    let cluster = Backend::cluster(&[]).await;
+    let launch = Tallybox::launch().flag("--health-interval", "1h");
     let server = launch.flag("--redis-url", cluster.url()).start().await;
     (cluster, server)
 }
@@ -92,8 +92,11 @@ async fn a_half_moved_slot_is_read_listed_and_removed_whole() {
 
 #[tokio::test]
 async fn keys_that_have_reached_a_node_with_no_slot_yet_are_removed_too() {
-    let cluster = Backend::cluster_of(4, &["--cluster-node-timeout", "10000"]).await;
-    let server = patient().flag("--redis-url", cluster.url()).start().await;
+    let cluster = Backend::cluster_of(4, &[]).await;
+    let server = Tallybox::launch()
+        .flag("--redis-url", cluster.url())
+        .start()
+        .await;
     for key in ["item:{tag}a", "item:{tag}b"] {
         server.client().ok(set(key, "value")).await;
     }

@@ -18,7 +18,7 @@ async fn the_sentinels_and_the_primary_have_credentials_of_their_own() {
         "redis+sentinel://:for-data@{}/{SENTINEL_SERVICE}/2",
         sentinel.address()
     );
-    let launch = patient()
+    let launch = Tallybox::launch()
         .flag("--redis-url", url)
         .flag("--sentinel-username", "watcher");
 
@@ -47,7 +47,7 @@ async fn writes_leave_an_old_primary_that_would_still_take_them() {
         unreachable!()
     };
     // The move does not wait for a health check.
-    let launch = patient().flag("--health-interval", "1h");
+    let launch = Tallybox::launch().flag("--health-interval", "1h");
     let server = launch.flag("--redis-url", backend.url()).start().await;
     let mut listener = Listener::on(&server).await;
     let clients = Route::ALL.map(|route| server.client().through(route));
@@ -76,7 +76,7 @@ async fn writes_leave_an_old_primary_that_would_still_take_them() {
 
 #[tokio::test]
 async fn a_dead_primary_is_replaced_by_its_replica() {
-    let backend = Backend::sentinel(&[], "").await;
+    let backend = Backend::sentinel(&[], QUICK_SENTINEL).await;
     let [old, new] = &backend.nodes[..] else {
         unreachable!()
     };
@@ -112,7 +112,7 @@ async fn sentinels_that_are_dead_or_know_nothing_are_passed_over() {
 #[tokio::test]
 async fn the_primary_goes_on_serving_without_its_sentinels() {
     let backend = Backend::sentinel(&[], "").await;
-    let launch = patient().flag("--health-interval", "20ms");
+    let launch = Tallybox::launch().flag("--health-interval", "20ms");
     let server = launch.flag("--redis-url", backend.url()).start().await;
 
     backend.sentinel.as_ref().unwrap().kill().await;

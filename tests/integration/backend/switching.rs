@@ -16,7 +16,7 @@ fn launch(east: &str, west: &str, south: &str) -> Launch {
         ("south", south, 10),
     ]
     .map(table);
-    patient()
+    Tallybox::launch()
         .flag("--health-interval", "20ms")
         .config(tables.concat())
 }
@@ -280,7 +280,7 @@ async fn each_backend_can_have_a_topology_of_its_own() {
 
 #[tokio::test]
 async fn a_redirect_that_arrives_after_a_switch_does_not_lead_back() {
-    let east = Backend::cluster(&["--cluster-node-timeout", "600000"]).await;
+    let east = Backend::cluster(&NO_FAILURE).await;
     let west = Redis::start(&[]).await;
     // A check gives up in half the time that a call does.
     let launch = launch(&east.url(), &west.url(), &west.url()).flag("--redis-timeout", "4s");

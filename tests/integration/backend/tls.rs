@@ -68,7 +68,7 @@ impl Secured {
 
     fn launch(&self) -> Launch {
         let file = |name| self.files.path().join(name);
-        patient()
+        Tallybox::launch()
             .flag("--redis-url", &self.url)
             .flag("--redis-ca", file("ca.pem"))
             .flag("--redis-cert", file("client.pem"))

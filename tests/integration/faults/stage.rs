@@ -7,7 +7,8 @@ use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
 
 use super::{Fault, load::TAGS, timings::Timings};
 use crate::support::{
-    Backend, Client, Launch, Proxy, Tallybox, eventually_some, free_port, requests::incr,
+    Backend, Client, Launch, Proxy, QUICK_FAILURE, QUICK_SENTINEL, Tallybox, eventually_some,
+    free_port, requests::incr,
 };
 
 /// How many calls are timed before each strike, and again in an outage.
@@ -33,10 +34,10 @@ impl Stage {
             Fault::Restart => {
                 Backend::standalone(&["--appendonly", "yes", "--appendfsync", "always"]).await
             }
-            Fault::Reshard => Backend::cluster(&["--cluster-node-timeout", "10000"]).await,
-            Fault::ClusterFailover => Backend::cluster_with_replicas(&[]).await,
+            Fault::Reshard => Backend::cluster(&[]).await,
+            Fault::ClusterFailover => Backend::cluster_with_replicas(&QUICK_FAILURE).await,
             Fault::SentinelFailover | Fault::SentinelPrimaryKilled => {
-                Backend::sentinel(&[], "").await
+                Backend::sentinel(&[], QUICK_SENTINEL).await
             }
             _ => Backend::standalone(&[]).await,
         };
@@ -51,9 +52,9 @@ impl Stage {
         });
 
         let mut launch = Tallybox::launch().flag("--redis-url", url);
-        if fault.is_unnoticeable() {
-            // A call that fails must be the fault's doing, not a busy machine's.
-            launch = launch.flag("--redis-timeout", "30s");
+        if !fault.is_unnoticeable() {
+            // Recovery is timed with the default.
+            launch = launch.without("--redis-timeout");
         }
         let replicas = join_all([(); 2].map(async |()| {
             let launch = launch

@@ -42,7 +42,7 @@ impl Host {
 
     async fn run<T: FromRedisValue>(&self, command: impl ToRedisArgs) -> redis::RedisResult<T> {
         let client = redis::Client::open(format!("unix://{}", self.socket().display()))?;
-        let mut connection = client.get_multiplexed_async_connection().await?;
+        let mut connection = connect_patiently(&client).await?;
         redis::Cmd::new()
             .arg(command)
             .query_async(&mut connection)

@@ -12,8 +12,8 @@ use crate::support::{requests::*, *};
 /// A client's half of the HTTP/2 handshake: the preface, and an empty SETTINGS frame.
 const GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
-async fn impatient(flag: &str) -> Deployment {
-    Deployment::on_shared_redis(Tallybox::launch().flag(flag, "300ms")).await
+async fn impatient(flag: &str, patience: &str) -> Deployment {
+    Deployment::on_shared_redis(Tallybox::launch().flag(flag, patience)).await
 }
 
 async fn wait_for_hang_up(mut socket: TcpStream) {
@@ -22,7 +22,7 @@ async fn wait_for_hang_up(mut socket: TcpStream) {
 
 #[tokio::test]
 async fn a_peer_that_stalls_in_the_handshake_is_dropped_and_an_idle_one_is_not() {
-    let deployment = impatient("--handshake-timeout").await;
+    let deployment = impatient("--handshake-timeout", "2s").await;
     let server = &deployment.server;
     let idle = Peer::connect(server.address()).await;
     idle.call("Get", &[], &get("k")).await.unwrap();
@@ -38,7 +38,7 @@ async fn a_peer_that_stalls_in_the_handshake_is_dropped_and_an_idle_one_is_not()
 
 #[tokio::test]
 async fn a_peer_that_never_finishes_a_request_is_dropped() {
-    let deployment = impatient("--stall-timeout").await;
+    let deployment = impatient("--stall-timeout", "300ms").await;
     let request = framed(&set("k", "v"));
 
     for (rpc, sent) in [

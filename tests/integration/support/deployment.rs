@@ -27,12 +27,12 @@ impl Deployment {
 
     /// A new Tallybox on the shared Redis servers of `topology`.
     pub async fn shared(topology: Topology) -> Self {
-        Self::start(Backend::shared(topology).await, unhurried()).await
+        Self::start(Backend::shared(topology).await, Tallybox::launch()).await
     }
 
     /// A new Tallybox on Redis servers of its own, which the test may change.
     pub async fn private(topology: Topology) -> Self {
-        Self::start(Backend::start(topology, &[]).await, unhurried()).await
+        Self::start(Backend::start(topology, &[]).await, Tallybox::launch()).await
     }
 
     /// As [`Self::standalone`], with other settings.
@@ -117,11 +117,6 @@ impl Deployment {
         keys.sort();
         keys
     }
-}
-
-/// A server that does not take a busy machine for an outage of Redis.
-fn unhurried() -> Launch {
-    Tallybox::launch().flag("--redis-timeout", "1m")
 }
 
 fn unused_namespace() -> String {

@@ -34,13 +34,13 @@ pub use self::{
     pki::{Authority, Issued},
     process::{Launch, Tallybox, client_table},
     proxy::Proxy,
-    redis::{Redis, free_port, slot_of},
+    redis::{Redis, connect_patiently, free_port, slot_of},
     scenario::play,
     stored::assert_about,
     subscriber::{GAP, Subscriber, message},
     time::{
         DAY, HOUR, PATIENCE, duration, eventually, eventually_some, in_time, millis, proto, secs,
     },
-    topology::{Backend, SENTINEL_SERVICE, Topology},
+    topology::{Backend, NO_FAILURE, QUICK_FAILURE, QUICK_SENTINEL, SENTINEL_SERVICE, Topology},
 };
 pub(crate) use scenario::{on_every_topology, through_every_route};

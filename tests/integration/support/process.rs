@@ -150,12 +150,14 @@ impl Tallybox {
     /// The name of the configuration file in [`Self::home`].
     pub const CONFIG_FILE: &str = "tallybox.toml";
 
-    /// A server with gRPC and metrics on free ports, and JSON logs.
+    /// A server with gRPC and metrics on free ports, and JSON logs. It does not take a busy machine
+    /// for an outage of Redis.
     pub fn launch() -> Launch {
         Launch::bare()
             .flag("--listen", "127.0.0.1:0")
             .flag("--metrics-listen", "127.0.0.1:0")
             .flag("--log-format", "json")
+            .flag("--redis-timeout", "1m")
     }
 
     pub fn log(&self) -> String {

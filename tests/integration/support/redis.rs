@@ -175,13 +175,7 @@ impl Redis {
     }
 
     pub async fn connect(&self) -> RedisResult<MultiplexedConnection> {
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
-            .set_response_timeout(Some(PATIENCE));
-        let client = redis::Client::open(self.url())?;
-        client
-            .get_multiplexed_async_connection_with_config(&config)
-            .await
+        connect_patiently(&redis::Client::open(self.url())?).await
     }
 
     /// Runs one command, given as a slice or a tuple of words, on a new connection.
@@ -212,6 +206,16 @@ impl Redis {
         let calls = stats.and_then(|stats| stats.split(['=', ',']).nth(1)?.parse().ok());
         calls.unwrap_or(0)
     }
+}
+
+/// The library's own timeouts are too short for a busy machine.
+pub async fn connect_patiently(client: &redis::Client) -> RedisResult<MultiplexedConnection> {
+    let config = AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(PATIENCE))
+        .set_response_timeout(Some(PATIENCE));
+    client
+        .get_multiplexed_async_connection_with_config(&config)
+        .await
 }
 
 fn spawn(folder: &Path, port: u16, bus_port: u16, args: &[String]) -> Child {

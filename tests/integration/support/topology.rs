@@ -14,10 +14,12 @@ pub const SENTINEL_SERVICE: &str = "main";
 const PRIMARIES: usize = 3;
 const SLOTS: usize = 16_384;
 
-/// Milliseconds of silence after which a node counts as failed. Short, for tests of failover.
-const QUICK_FAILURE: &str = "1000";
-/// The same for shared servers, which must not fail over just because the machine is busy.
-const NO_FAILURE: &str = "600000";
+/// A cluster gives a silent node up after ten seconds, which a busy machine does not take. These
+/// are for tests that wait for that, and for those in which it must never happen.
+pub const QUICK_FAILURE: [&str; 2] = ["--cluster-node-timeout", "1000"];
+pub const NO_FAILURE: [&str; 2] = ["--cluster-node-timeout", "600000"];
+/// A Sentinel gives no primary up, unless its file ends with this.
+pub const QUICK_SENTINEL: &str = "sentinel down-after-milliseconds main 1000";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topology {
@@ -41,8 +43,8 @@ impl Backend {
         let start = async || {
             Arc::new(match topology {
                 Topology::Standalone => Self::standalone(&[]).await,
-                Topology::Sentinel => Self::sentinel_failing_after(NO_FAILURE, &[], "").await,
-                Topology::Cluster => Self::cluster(&["--cluster-node-timeout", NO_FAILURE]).await,
+                Topology::Sentinel => Self::sentinel(&[], "").await,
+                Topology::Cluster => Self::cluster(&NO_FAILURE).await,
             })
         };
         Arc::clone(SHARED[topology as usize].get_or_init(start).await)
@@ -68,10 +70,6 @@ impl Backend {
 
     /// A primary, a replica, and a Sentinel whose file ends with `sentinel_config`.
     pub async fn sentinel(args: &[&str], sentinel_config: &str) -> Self {
-        Self::sentinel_failing_after(QUICK_FAILURE, args, sentinel_config).await
-    }
-
-    async fn sentinel_failing_after(silence: &str, args: &[&str], sentinel_config: &str) -> Self {
         let primary = Redis::start(args).await;
         let port = primary.port().to_string();
         let replica = Redis::start(&[args, &["--replicaof", "127.0.0.1", &port]].concat()).await;
@@ -79,7 +77,7 @@ impl Backend {
         wait_for_sync(&replica).await;
         let config = format!(
             "sentinel monitor {SENTINEL_SERVICE} 127.0.0.1 {port} 1\n\
-             sentinel down-after-milliseconds {SENTINEL_SERVICE} {silence}\n\
+             sentinel down-after-milliseconds {SENTINEL_SERVICE} 600000\n\
              sentinel failover-timeout {SENTINEL_SERVICE} 5000\n\
              {sentinel_config}\n"
         );
@@ -128,7 +126,7 @@ impl Backend {
             "--cluster-enabled",
             "yes",
             "--cluster-node-timeout",
-            QUICK_FAILURE,
+            "10000",
         ];
         let args = [&defaults, args].concat();
         let nodes = join_all((0..size).map(|_| Redis::start(&args))).await;
