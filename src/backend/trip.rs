@@ -38,9 +38,8 @@ impl Mergeable {
     /// Never across namespaces: an ACL that refused one's key would fail the other's call.
     fn can_take(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.command, &other.command);
-        ours.verb == theirs.verb
-            && ours.args == theirs.args
-            && ours.key_count() + theirs.key_count() <= MOST_KEYS
+        ours.key_count() + theirs.key_count() <= MOST_KEYS
+            && ours.can_merge(theirs)
             && match self.same_keys_only {
                 true => ours
                     .keys()
@@ -86,7 +85,7 @@ impl Trip {
                     && host.can_take(joiner)
                 {
                     host.with_source |= joiner.with_source;
-                    host.command.take_keys_of(&joiner.command);
+                    host.command.merge(&joiner.command);
                     *calls += 1;
                     return index;
                 }
@@ -148,14 +147,17 @@ impl Shares {
     }
 }
 
+/// A part that holds one item, or starts with an error, is that item.
 fn cut(reply: Value, calls: usize) -> Vec<Value> {
     match reply {
         reply if calls == 1 => vec![reply],
         Value::Array(items) => {
             let (length, mut items) = (items.len() / calls, items.into_iter());
             let part = |_| match items.by_ref().take(length).collect::<Vec<_>>() {
-                mut failed if matches!(failed.first(), Some(Value::ServerError(_))) => {
-                    failed.swap_remove(0)
+                mut part
+                    if part.len() == 1 || matches!(part.first(), Some(Value::ServerError(_))) =>
+                {
+                    part.swap_remove(0)
                 }
                 part => Value::Array(part),
             };

@@ -142,9 +142,30 @@ impl Command {
         self
     }
 
-    /// Makes this call of a mergeable script do the work of `other` too.
-    pub fn take_keys_of(&mut self, other: &Command) {
+    /// Whether this call of a mergeable script could do the work of `other` too.
+    pub fn can_merge(&self, other: &Command) -> bool {
+        self.verb == other.verb
+            && match other.fingerprint() {
+                None => self.args == other.args,
+                // A repeat of an id must run later, to find the record that the first call leaves.
+                Some((_, shared)) => {
+                    let record = other.keys().next();
+                    self.args.starts_with(shared) && self.keys().all(|key| Some(key) != record)
+                }
+            }
+    }
+
+    pub fn merge(&mut self, other: &Command) {
         self.more_keys.extend(other.keys().cloned());
+        self.args
+            .extend(other.fingerprint().map(|(own, _)| own.clone()));
+    }
+
+    /// Of a command from [`Self::once`]: the argument that is its own, and those before it.
+    fn fingerprint(&self) -> Option<(&Arg, &[Arg])> {
+        self.args
+            .split_last()
+            .filter(|_| self.verb == Script::Once.into())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
@@ -193,9 +214,9 @@ impl Command {
         }
         .effect(Effect::Deduplicated)
         .on_keys([record])
-        .arg(Arg::copy(&request[..8]))
         .arg(retention)
         .nest(self)
+        .arg(Arg::copy(&request[..8]))
     }
 }
 

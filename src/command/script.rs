@@ -60,7 +60,7 @@ impl Script {
 
     /// Whether it takes the keys of several calls at once, and answers each in turn.
     pub fn is_mergeable(self) -> bool {
-        matches!(self, Self::RateLimit | Self::Window)
+        matches!(self, Self::Once | Self::RateLimit | Self::Window)
     }
 
     fn body(self) -> &'static str {

@@ -140,7 +140,7 @@ end
 
 -- However many calls share a state, it is read once and written once.
 local stored, states, changed = call('MGET', unpack(KEYS)), {}, {}
-local reply, length, counted = {}, 0, false
+local reply, length = {}, 0
 for first = 0, #KEYS - 1, keys_per_call do
   local allowed, crowded = true, false
   for i = 1, #rules do
@@ -157,7 +157,6 @@ for first = 0, #KEYS - 1, keys_per_call do
   length = length + 1
   reply[length] = crowded and redis.error_reply('CROWDED state') or allowed and 1 or 0
   local changing = allowed and not crowded and action ~= 'peek'
-  counted = counted or changing
   for i = 1, #rules do
     local rule = rules[i]
     if changing then
@@ -176,4 +175,4 @@ for first = 0, #KEYS - 1, keys_per_call do
 end
 
 for key, state in pairs(changed) do save(key, state) end
-return reply, not counted
+return reply

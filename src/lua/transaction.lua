@@ -26,10 +26,13 @@ for i = 1, guards do
   if not holds(KEYS[i], ARGV[2 * i], ARGV[2 * i + 1]) then return false end
 end
 
-local function attempt(name, keys, args)
-  local succeeded, reply = pcall(run, name, keys, args)
-  if succeeded then return reply end
-  return redis.error_reply(type(reply) == 'table' and reply.err or reply), true
+-- Reads the nested command that starts at KEYS[key_at] and ARGV[arg_at].
+-- Returns its name, keys and arguments, and where the next one starts.
+local function unnest(key_at, arg_at)
+  local keys, args = {}, {}
+  for i = 1, tonumber(ARGV[arg_at + 1]) do keys[i] = KEYS[key_at + i - 1] end
+  for i = 1, tonumber(ARGV[arg_at + 2]) do args[i] = ARGV[arg_at + 2 + i] end
+  return ARGV[arg_at], keys, args, key_at + #keys, arg_at + 3 + #args
 end
 
 -- Finding that a collection is too large costs as much as reading one that just fits. So each
@@ -44,7 +47,7 @@ local key_at, arg_at = guards + 1, 2 * guards + 3
 for i = 1, tonumber(ARGV[arg_at - 1]) do
   local measured = ARGV[arg_at] == '1'
   local name, keys, args
-  name, keys, args, key_at, arg_at = unnest(KEYS, ARGV, key_at, arg_at + 1)
+  name, keys, args, key_at, arg_at = unnest(key_at, arg_at + 1)
   if measured then
     allowance = allowance or tonumber(ARGV[#ARGV])
     args[#args + 1] = room_for(name, allowance, overflows)
@@ -53,11 +56,12 @@ for i = 1, tonumber(ARGV[arg_at - 1]) do
   if name == 'PUBLISH' then
     messages[#messages + 1] = { i, keys, args }
   else
-    local reply, failed = attempt(name, keys, args)
+    local reply = attempt(name, keys, args)
+    local failure = type(reply) == 'table' and reply.err
     -- A replica refuses the first write, so nothing has run and the whole can be sent elsewhere.
-    if failed and reply.err:find('^READONLY') then return reply end
+    if failure and failure:find('^READONLY') then return reply end
     if measured then allowance = allowance - size(reply) end
-    if type(reply) == 'table' and reply.err and reply.err:find('^OVERSIZE') then overflows = overflows + 1 end
+    if failure and failure:find('^OVERSIZE') then overflows = overflows + 1 end
     replies[i] = reply
   end
 end

@@ -1,13 +1,16 @@
 //! Like calls that reach Redis as one script still answer as if each had gone alone.
 
-use tallybox::pb::{Algorithm, operation_result::Response};
-use tonic::Code;
+use tallybox::pb::{Algorithm, Operation, operation_result::Response};
+use tonic::{Code, Status};
 
 use crate::support::{requests::*, *};
 
 through_every_route!(
     a_key_of_another_type_fails_only_its_own_window,
     limits_of_several_subjects_and_subkeys_stay_apart,
+    a_call_with_fewer_rules_is_not_charged_to_its_neighbours,
+    new_repeated_reused_and_failing_ids_each_get_their_own_answer,
+    of_limits_with_ids_only_the_allowed_are_remembered,
 );
 
 async fn a_key_of_another_type_fails_only_its_own_window(deployment: Deployment) {
@@ -20,10 +23,7 @@ async fn a_key_of_another_type_fails_only_its_own_window(deployment: Deployment)
 
     let outcomes = client.outcomes(windows.collect()).await;
 
-    let counts = outcomes.into_iter().map(|outcome| match outcome {
-        Ok(Response::IncrFixedWindow(window)) => Ok(window.count),
-        other => Err(other.unwrap_err().code()),
-    });
+    let counts = outcomes.into_iter().map(count_in);
     let refused = Err(Code::FailedPrecondition);
     assert_eq!(
         counts.collect::<Vec<_>>(),
@@ -56,24 +56,101 @@ async fn limits_of_several_subjects_and_subkeys_stay_apart(deployment: Deploymen
     assert_eq!(decisions.collect::<Vec<_>>(), expected);
 }
 
+async fn a_call_with_fewer_rules_is_not_charged_to_its_neighbours(deployment: Deployment) {
+    let client = deployment.client();
+    let [hourly, daily] = [HOUR, DAY].map(|period| rule(Algorithm::FixedWindow, 5, period));
+
+    for (key, ids) in [("plain", ["", ""]), ("named", ["a", "b"])] {
+        let charges = operations![
+            rate_limit(key, &[&hourly, &daily]).with_id(ids[0]),
+            rate_limit(key, &[&hourly]).with_id(ids[1]),
+        ];
+        client.run_all(charges).await.unwrap();
+
+        let left = client.ok(rate_limit(key, &[&hourly, &daily]).peek()).await;
+        assert_eq!([left.rules[0].remaining, left.rules[1].remaining], [3, 4]);
+    }
+}
+
+async fn new_repeated_reused_and_failing_ids_each_get_their_own_answer(deployment: Deployment) {
+    let kinds: [fn(&str, i64, &str) -> Operation; 2] = [
+        |key, by, id| incr(key).with_amount(by).with_id(id).operation(),
+        |key, by, id| {
+            incr_window(key, HOUR)
+                .with_amount(by)
+                .with_id(id)
+                .operation()
+        },
+    ];
+    for count in kinds {
+        let client = deployment.neighbour().client();
+        client.ok(set("{s}text", "words")).await;
+        client.run(count("{s}a", 1, "repeated")).await.unwrap();
+        client.run(count("{s}a", 10, "reused")).await.unwrap();
+        let calls = [
+            ("{s}a", "new", Ok(12)),
+            ("{s}a", "repeated", Ok(1)),
+            ("{s}text", "new", Err(Code::FailedPrecondition)),
+            ("{s}a", "reused", Err(Code::InvalidArgument)),
+            ("{s}b", "new", Ok(1)),
+            ("{s}a", "new", Ok(12)),
+            ("{s}a", "last", Ok(13)),
+        ];
+
+        // The second time, every call is a repeat.
+        for _ in 0..2 {
+            let operations = calls.map(|(key, id, _)| count(key, 1, id));
+            let outcomes = client.outcomes(operations.into()).await;
+
+            let counts: Vec<_> = outcomes.into_iter().map(count_in).collect();
+            assert_eq!(counts, calls.map(|(.., expected)| expected));
+        }
+    }
+}
+
+async fn of_limits_with_ids_only_the_allowed_are_remembered(deployment: Deployment) {
+    let (client, twice) = (deployment.client(), rule(Algorithm::FixedWindow, 2, HOUR));
+    let decisions = async || {
+        let charges = ["a", "b", "c"].map(|id| rate_limit("k", &[&twice]).with_id(id).operation());
+        let outcomes = client.outcomes(charges.into()).await.into_iter();
+        let decisions = outcomes.map(|outcome| match outcome {
+            Ok(Response::RateLimit(it)) => (it.allowed, it.rules[0].remaining),
+            other => panic!("{other:?}"),
+        });
+        decisions.collect::<Vec<_>>()
+    };
+
+    assert_eq!(decisions().await, [(true, 1), (true, 0), (false, 0)]);
+    client.ok(reset_rate_limit("k")).await;
+    assert_eq!(decisions().await, [(true, 1), (true, 0), (true, 1)]);
+}
+
+fn count_in(outcome: Result<Response, Status>) -> Result<i64, Code> {
+    match outcome {
+        Ok(Response::Incr(counter)) => Ok(counter.value),
+        Ok(Response::IncrFixedWindow(window)) => Ok(window.count),
+        other => Err(other.unwrap_err().code()),
+    }
+}
+
 #[tokio::test]
 async fn a_batch_of_like_windows_is_a_few_scripts() {
-    let deployment = Deployment::private(Topology::Standalone).await;
-    let redis = &deployment.backend.nodes[0];
-    let windows = (0..100).flat_map(|key| operations![incr_window(&key.to_string(), HOUR)]);
+    for (id, scripts) in [("", 2), ("id", 4)] {
+        let deployment = Deployment::private(Topology::Standalone).await;
+        let redis = &deployment.backend.nodes[0];
+        let windows =
+            (0..100).map(|key| incr_window(&key.to_string(), HOUR).with_id(id).operation());
 
-    let outcomes = deployment
-        .client()
-        .through(Route::Batch)
-        .outcomes(windows.collect())
-        .await;
+        let client = deployment.client().through(Route::Batch);
+        let outcomes = client.outcomes(windows.collect()).await;
 
-    assert!(outcomes.iter().all(Result::is_ok));
-    assert_eq!(redis.calls_of("incrby").await, 100);
-    assert_eq!(
-        redis.calls_of("eval").await + redis.calls_of("evalsha").await,
-        2
-    );
+        assert!(outcomes.iter().all(Result::is_ok));
+        assert_eq!(redis.calls_of("incrby").await, 100);
+        assert_eq!(
+            redis.calls_of("eval").await + redis.calls_of("evalsha").await,
+            scripts
+        );
+    }
 }
 
 /// Redis 7.0 deletes a key at once if its clock passes the new expiry while the script runs.
