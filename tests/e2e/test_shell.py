@@ -215,6 +215,37 @@ def test_a_script_goes_on_after_a_miss_and_stops_at_an_error(tb):
     assert tb("get", "n") == ["1"]
 
 
+def test_a_script_may_have_a_byte_order_mark_comments_and_crlf(tb):
+    assert tb(stdin=b"\xef\xbb\xbfset k #1\r\n  # a comment\r\nget k\r\n") == ["#1"]
+
+
+def test_a_script_cannot_take_a_value_from_its_own_input(tb):
+    tb("set", "k", "kept")
+
+    assert "standard input" in tb.complaint(MISUSED, stdin=b"set-file k /dev/stdin\n")
+    assert tb("get", "k") == ["kept"]
+
+
+def test_only_a_value_may_hold_bytes_that_are_not_text(tb):
+    for line in [b"set caf\xe9 v", b"del a caf\xe9", b"publish news caf\xe9"]:
+        assert "not UTF-8" in tb.complaint(MISUSED, stdin=line)
+    tb("set", "k", b"caf\xe9")
+
+    assert tb.run("get", "k").stdout == b"caf\xe9"
+
+
+def test_a_timeout_is_seconds_or_has_a_unit(tb):
+    for timeout in ["60", "60.5", "1m", "60000ms"]:
+        assert tb("--timeout", timeout, "health") == ["SERVING"]
+    assert "not a duration" in tb.complaint(MISUSED, "--timeout", "soon", "health")
+
+
+def test_a_token_file_may_have_a_byte_order_mark_and_white_space(guarded_tb, tmp_path):
+    (tmp_path / "token").write_text(f"\ufeff {TOKEN} \r\n")
+
+    assert guarded_tb("--token-file", "token", "incr", "n") == ["1"]
+
+
 def interrupts(terminal):
     """Bash misses a Ctrl-C that comes just before it goes back to reading."""
     terminal.sendintr()
