@@ -3,7 +3,11 @@
 mod arguments;
 mod health;
 
-use std::{env, process::ExitCode};
+use std::{
+    env,
+    io::{self, IsTerminal},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use tokio::{
@@ -67,6 +71,11 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
+    // Without a terminal, SIGHUP asks for a reload, and files reload by themselves. Listening for it
+    // just once is enough to keep it from ending the process.
+    if !io::stderr().is_terminal() {
+        drop(signal(SignalKind::hangup())?);
+    }
     Ok(async move {
         select! {
             _ = terminate.recv() => {}

@@ -56,6 +56,16 @@ async fn idle_and_silent_connections_do_not_hold_up_the_exit() {
 }
 
 #[tokio::test]
+async fn a_request_to_reload_does_not_end_the_server() {
+    let deployment = Deployment::on_shared_redis(patient()).await;
+
+    deployment.server.signal(Signal::HUP);
+
+    deployment.client().ok(incr("k")).await;
+    assert_eq!(deployment.server.stop().await.code(), Some(0));
+}
+
+#[tokio::test]
 async fn calls_in_flight_finish() {
     for route in Route::ALL {
         let deployment = Deployment::holding_writes(patient()).await;
