@@ -28,8 +28,9 @@ pub struct File {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct NamespaceTable {
-    #[serde(default, deserialize_with = "optional_duration")]
-    pub default_ttl: Option<Duration>,
+    /// `Some(None)` for "never".
+    #[serde(default, deserialize_with = "duration_or_never")]
+    pub default_ttl: Option<Option<Duration>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -120,8 +121,13 @@ fn scalar((name, value): (String, toml::Value)) -> Result<(String, String)> {
     }
 }
 
-fn optional_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
-    parse::duration(&String::deserialize(input)?)
+fn duration_or_never<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Option<Duration>>, D::Error> {
+    let text = String::deserialize(input)?;
+    let duration = (text != "never").then(|| parse::duration(&text));
+    duration
+        .transpose()
         .map(Some)
         .map_err(serde::de::Error::custom)
 }

@@ -73,7 +73,7 @@ impl Config {
             .namespaces
             .get(namespace)
             .and_then(|table| table.default_ttl);
-        own.or(self.settings.data.default_ttl)
+        own.unwrap_or(self.settings.data.default_ttl)
     }
 
     /// Whether a newer settings file differs in what only a restart takes up.

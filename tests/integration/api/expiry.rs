@@ -214,6 +214,21 @@ async fn values_take_the_default_ttl(deployment: Deployment) {
     }
 }
 
+#[tokio::test]
+async fn a_namespace_can_do_without_the_default_ttl() {
+    let launch = Tallybox::launch().flag("--default-ttl", "1h");
+    let launch = launch.config("[namespaces.kept]\ndefault_ttl = 'never'\n[namespaces.usual]");
+    let deployment = Deployment::start(Backend::standalone(&[]).await, launch).await;
+
+    for (namespace, expires) in [("kept", false), ("usual", true)] {
+        let mut deployment = deployment.clone();
+        deployment.namespace = namespace.to_owned();
+        deployment.client().ok(set("k", "v")).await;
+
+        assert_eq!(deployment.ttl_at("k").await.is_some(), expires);
+    }
+}
+
 async fn a_given_expiry_beats_the_default_ttl(deployment: Deployment) {
     let deployment = with_default_ttl(&deployment).await;
     let client = deployment.client();
