@@ -20,22 +20,37 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cause {
     pub text: Arc<str>,
-    /// Whether waiting cannot help: a wrong password, say, or a Redis that is too old.
-    pub misconfigured: bool,
+    pub trouble: Trouble,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trouble {
+    Passing,
+    /// Waiting cannot help: a wrong password, say, or a Redis that is too old.
+    Lasting,
+    /// It answers reads, and refuses writes.
+    ReadOnly,
 }
 
 impl Cause {
     pub fn passing(text: impl Into<Arc<str>>) -> Self {
         Self {
             text: text.into(),
-            misconfigured: false,
+            trouble: Trouble::Passing,
         }
     }
 
     pub fn lasting(text: impl Into<Arc<str>>) -> Self {
         Self {
             text: text.into(),
-            misconfigured: true,
+            trouble: Trouble::Lasting,
+        }
+    }
+
+    pub fn read_only(text: impl Into<Arc<str>>) -> Self {
+        Self {
+            text: text.into(),
+            trouble: Trouble::ReadOnly,
         }
     }
 }

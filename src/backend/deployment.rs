@@ -14,12 +14,13 @@ use redis::cmd;
 use tokio::{
     select,
     sync::{Notify, watch},
-    time::{Instant, sleep, timeout},
+    time::{sleep, timeout},
 };
 
 use super::{
-    connector::{Cause, Connector},
+    connector::{Cause, Connector, Trouble},
     discovery::{Discovery, first_answer, greet},
+    health::Health,
     node::Node,
     topology::Topology,
 };
@@ -36,7 +37,7 @@ pub struct Deployment {
     /// Empty until the deployment has answered once.
     topology: ArcSwapOption<Topology>,
     health: Mutex<Health>,
-    /// A copy of `health.healthy`, which every call reads.
+    /// A copy of `health.takes_calls()`, which every call reads.
     takes_calls: AtomicBool,
     /// A call was refused, so the next check should not wait its turn.
     missed: Notify,
@@ -44,23 +45,6 @@ pub struct Deployment {
     /// Counts the starts and ends of discoveries, so it is even between them.
     discoveries: watch::Sender<u64>,
     moved: Notify,
-}
-
-#[derive(Clone, Default)]
-pub struct Health {
-    pub healthy: bool,
-    pub last_error: Option<Cause>,
-    failures: usize,
-    /// How many checks in a row have passed, and when the first of them did.
-    streak: Option<(usize, Instant)>,
-}
-
-impl Health {
-    pub fn has_recovered(&self, settings: &Failover) -> bool {
-        self.streak.is_some_and(|(checks, since)| {
-            checks >= settings.failback_checks && since.elapsed() >= settings.failback_grace
-        })
-    }
 }
 
 impl Deployment {
@@ -83,7 +67,7 @@ impl Deployment {
         self.topology.load()
     }
 
-    /// Empty while the deployment is unhealthy, so that calls fail at once and unsent. A link
+    /// Empty while the deployment is down, so that calls fail at once and unsent. A link
     /// alone cannot see to that: an idle one does not know that its node has stalled.
     pub fn topology_for_calls(&self) -> Guard<Option<Arc<Topology>>> {
         if self.takes_calls.load(Relaxed) {
@@ -130,7 +114,7 @@ impl Deployment {
         self.check(settings).await;
         self.health()
             .last_error
-            .filter(|cause| cause.misconfigured)
+            .filter(|cause| cause.trouble == Trouble::Lasting)
             .map_or(Ok(()), Err)
     }
 
@@ -199,34 +183,8 @@ impl Deployment {
         });
 
         let mut health = self.health.lock();
-        match outcome {
-            Ok(()) => {
-                let (checks, since) = health.streak.unwrap_or((0, Instant::now()));
-                if !health.healthy && health.failures > 0 {
-                    tracing::info!(backend = self.name, "Redis is healthy");
-                }
-                *health = Health {
-                    healthy: true,
-                    failures: 0,
-                    streak: Some((checks + 1, since)),
-                    last_error: health.last_error.take(),
-                };
-            }
-            Err(cause) => {
-                health.failures += 1;
-                health.streak = None;
-                health.healthy &= health.failures < settings.failure_threshold;
-                if health.failures == settings.failure_threshold {
-                    tracing::warn!(
-                        backend = self.name,
-                        error = &*cause.text,
-                        "Redis is unhealthy"
-                    );
-                }
-                health.last_error = Some(cause);
-            }
-        }
-        self.takes_calls.store(health.healthy, Relaxed);
+        health.record(outcome, &self.name, settings);
+        self.takes_calls.store(health.takes_calls(), Relaxed);
     }
 
     /// One primary that can serve is enough: a dead shard should fail only its own keys.
@@ -250,6 +208,9 @@ async fn rest(interval: Duration, hurry: &Notify) {
 async fn ping(node: Arc<Node>) -> Result<(), Cause> {
     let greeting = greet(&node).await?;
     node.ask::<()>(&cmd("PING")).await?;
+    if greeting.is_replica {
+        return Err(Cause::read_only(format!("{} is a replica", node.address)));
+    }
     if greeting.clustered
         && !node
             .ask::<String>(cmd("CLUSTER").arg("INFO"))

@@ -229,6 +229,7 @@ impl Discovery {
 
 pub struct Greeting {
     pub clustered: bool,
+    pub is_replica: bool,
 }
 
 /// Asks a node what it is, and refuses one that Tallybox cannot work with.
@@ -258,6 +259,7 @@ pub async fn greet(node: &Node) -> Result<Greeting, Cause> {
     }
     Ok(Greeting {
         clustered: mode == "cluster",
+        is_replica: field("role") == "replica",
     })
 }
 

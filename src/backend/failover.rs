@@ -23,7 +23,7 @@ pub struct Backends {
     /// By falling weight.
     deployments: Vec<Deployment>,
     active: AtomicUsize,
-    /// Whether the active deployment is healthy. Marked as changed after every check.
+    /// Whether the active deployment takes calls. Marked as changed after every check.
     serving: watch::Sender<bool>,
     pub(super) settings: Settings,
     pub(super) metrics: Arc<Metrics>,
@@ -73,7 +73,7 @@ impl Backends {
         for deployment in self
             .deployments
             .iter()
-            .filter(|deployment| !deployment.health().healthy)
+            .filter(|deployment| !deployment.health().takes_calls())
         {
             tracing::warn!(
                 backend = deployment.name,
@@ -124,7 +124,7 @@ impl Backends {
             pb::BackendStatus {
                 name: deployment.name.clone(),
                 active: index == active,
-                healthy: health.healthy,
+                healthy: health.is_healthy(),
                 last_error: health
                     .last_error
                     .map(|cause| cause.text.to_string())
@@ -137,20 +137,16 @@ impl Backends {
     fn choose(&self) {
         let failover = &self.settings.failover;
         let (index, current) = self.active();
-        let takes_over = |candidate: &Deployment| match current.health().healthy {
-            false => candidate.health().healthy,
-            true => {
-                failover.failback
-                    && candidate.weight > current.weight
-                    && candidate.health().has_recovered(failover)
-            }
+        let condition = current.health().condition;
+        let takes_over = |candidate: &Deployment| {
+            let health = candidate.health();
+            let fails_back = failover.failback && candidate.weight > current.weight;
+            health.condition > condition || (fails_back && health.has_recovered(failover))
         };
-        if let Some(next) = self
-            .deployments
-            .iter()
-            .position(takes_over)
-            .filter(|next| *next != index)
-        {
+        let next = (self.deployments.iter().enumerate())
+            .filter(|(next, candidate)| *next != index && takes_over(candidate))
+            .min_by_key(|(_, candidate)| Reverse(candidate.health().condition));
+        if let Some((next, _)) = next {
             self.active.store(next, Relaxed);
             self.metrics.backend_switches.inc();
             tracing::warn!(
@@ -163,6 +159,7 @@ impl Backends {
             self.metrics
                 .set_backend(&status.name, status.healthy, status.active);
         }
-        self.serving.send_replace(self.active().1.health().healthy);
+        self.serving
+            .send_replace(self.active().1.health().takes_calls());
     }
 }

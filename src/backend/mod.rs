@@ -14,6 +14,7 @@ mod discovery;
 mod embedded;
 mod exchange;
 mod failover;
+mod health;
 mod layout;
 mod link;
 mod node;

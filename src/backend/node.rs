@@ -81,10 +81,11 @@ impl Node {
                     error.code(),
                     error.details().unwrap_or_default()
                 );
-                Err(if error.code() == "NOPERM" {
-                    Cause::lasting(text)
-                } else {
-                    Cause::passing(text)
+                Err(match error.code() {
+                    "NOPERM" => Cause::lasting(text),
+                    // It cannot save to disk, and refuses PING along with the writes.
+                    "MISCONF" => Cause::read_only(text),
+                    _ => Cause::passing(text),
                 })
             }
             reply => T::from_redis_value(reply)

@@ -62,7 +62,7 @@ impl Retries {
         });
         streak.rounds += 1;
 
-        let healthy = caller.backends.active().1.health().healthy;
+        let healthy = caller.backends.active().1.health().is_healthy();
         let must_pause = streak.rounds > DETOURS_WITHOUT_PAUSE || (healthy && any_delay);
         let pause = if must_pause {
             streak.backoff.next().unwrap_or_default()

@@ -1,5 +1,7 @@
 //! A Redis that restarts, stalls, forgets or hangs up.
 
+use std::fs;
+
 use futures_util::future::join_all;
 
 use super::*;
@@ -159,6 +161,28 @@ async fn flushed_scripts_do_not_reorder_a_batch() {
 
         assert_eq!(counts(results), [2, 3, 4, 5, 6, 7].map(Some));
     }
+}
+
+#[tokio::test]
+async fn a_redis_that_cannot_save_still_serves_reads() {
+    let redis = Redis::start(&["--save", "3600 1"]).await;
+    let server = serve(&redis.url()).await;
+    let client = server.client();
+    client.ok(set("greeting", "hello")).await;
+    let obstacle = redis.folder().join("dump.rdb");
+
+    fs::create_dir(&obstacle).unwrap();
+    redis.run::<()>("BGSAVE").await;
+    server.wait_for_log("Redis takes no writes").await;
+
+    assert!(server.is_serving().await);
+    assert!(client.ok(get("greeting")).await.found);
+    assert_unavailable(client.call(incr("visits")).await);
+
+    fs::remove_dir(&obstacle).unwrap();
+    redis.run::<()>("SAVE").await;
+    server.wait_for_log("Redis is healthy").await;
+    assert_eq!(client.ok(incr("visits")).await.value, 1);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use tallybox::pb::admin_service_client::AdminServiceClient;
 
 use super::*;
-use crate::support::{Backend, eventually_some};
+use crate::support::{Backend, eventually_some, free_port};
 
 /// The backends `west`, `east` and `south`, listed in that order, with weights 50, 100 and 10.
 fn launch(east: &str, west: &str, south: &str) -> Launch {
@@ -297,4 +297,24 @@ async fn a_redirect_that_arrives_after_a_switch_does_not_lead_back() {
 
     assert_eq!(migration.target.run::<usize>("DBSIZE").await, 0);
     assert_eq!(value_on(&west, "visits").await.is_some(), result.is_ok());
+}
+
+#[tokio::test]
+async fn a_replica_is_used_only_while_no_backend_takes_writes() {
+    let mut regions = Regions::start().await;
+    let of_nothing = ("REPLICAOF", "127.0.0.1", free_port());
+    regions.east.run::<()>(of_nothing).await;
+    regions.west.kill().await;
+    regions.south.kill().await;
+    let server = regions.launch().start().await;
+    let client = server.client();
+
+    let east = wait_for(&server, "east", |east| east.active).await;
+    assert!(!east.healthy && east.last_error.contains("is a replica"));
+    assert!(server.is_serving().await);
+    assert!(!client.ok(get("visits")).await.found);
+    assert_unavailable(client.call(incr("visits")).await);
+
+    regions.south.restart().await;
+    writes_reach(&client, "visits", &regions.south).await;
 }
