@@ -42,8 +42,8 @@ impl Mergeable {
             && ours.can_merge(theirs)
             && match self.same_keys_only {
                 true => ours
-                    .keys()
-                    .zip(theirs.keys())
+                    .data_keys()
+                    .zip(theirs.data_keys())
                     .all(|(one, other)| one == other),
                 false => ours.key.shares_namespace(&theirs.key),
             }

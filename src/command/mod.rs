@@ -33,7 +33,7 @@ pub struct Command {
     /// The most that its result takes in a gRPC reply, stored data aside.
     pub overhead: usize,
     /// Run after it if its caller leaves before its reply comes.
-    pub undo: Option<Arc<Command>>,
+    pub undo: Vec<Arc<Command>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,7 +77,7 @@ impl Command {
             yields: Yields::Nothing,
             preparatory: false,
             overhead: RESULT_OVERHEAD,
-            undo: None,
+            undo: Vec::new(),
         }
     }
 
@@ -127,7 +127,7 @@ impl Command {
     }
 
     pub fn undone_by(mut self, undo: Command) -> Self {
-        self.undo = Some(Arc::new(undo));
+        self.undo.push(Arc::new(undo));
         self
     }
 
@@ -161,6 +161,11 @@ impl Command {
             .extend(other.fingerprint().map(|(own, _)| own.clone()));
     }
 
+    /// The keys that it works on, without the record of a request id.
+    pub fn data_keys(&self) -> impl Iterator<Item = &Key> {
+        self.keys().skip(usize::from(self.fingerprint().is_some()))
+    }
+
     /// Of a command from [`Self::once`]: the argument that is its own, and those before it.
     fn fingerprint(&self) -> Option<(&Arg, &[Arg])> {
         self.args
@@ -186,7 +191,8 @@ impl Command {
     }
 
     /// Makes `inner` part of this script's input, in the form that `dispatch.lua` reads.
-    pub fn nest(self, inner: Command) -> Self {
+    pub fn nest(mut self, inner: Command) -> Self {
+        self.undo.extend_from_slice(&inner.undo);
         let name = inner.verb.name();
         let counts = [inner.key_count(), inner.args.len()];
         let keys = inner

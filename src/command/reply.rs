@@ -128,7 +128,10 @@ fn unexpected() -> Error {
 pub fn refusal(error: &ServerError) -> Error {
     let details = error.details().unwrap_or_default();
     // Redis appends " script: <digest>, on <line>" to an error raised inside a script.
-    let details = details.split(" script: ").next().unwrap_or_default();
+    let details = match details.rsplit_once(" script: ") {
+        Some((cause, place)) if place.contains("on @") => cause,
+        _ => details,
+    };
     let described = || format!("{} {details:.200}", error.code()).into();
     match error.code() {
         "WRONGTYPE" => Error::WrongType,

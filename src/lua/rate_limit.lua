@@ -5,7 +5,7 @@
 --         its period in ms, and its capacity (the burst of a token bucket, else the limit)
 -- Result: for each call, allowed (1 or 0); then for each rule: ms until the cost fits (0 if it
 --         does, -1 if it never can), what remains, and ms until the allowance is full.
---         In place of allowed, CROWDED if a state has no room for a new rule
+--         In place of allowed, an error: Redis's, or CROWDED if a state has no room for a new rule
 --
 -- A state is a run of records, each five little-endian doubles, with times in microseconds:
 --   rule     period in ms * 4 + algorithm
@@ -22,7 +22,7 @@ local RULE, EXPIRES, USED, AT, PART = 1, 2, 3, 4, 5
 local MOST_RECORDS = 400
 local CENTURY = 100 * 366 * 86400e6
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
-local call, read_record, write_record = redis.call, struct.unpack, struct.pack
+local try, read_record, write_record = redis.pcall, struct.unpack, struct.pack
 
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -121,10 +121,10 @@ local function save(key, state)
       if record[EXPIRES] > expires then expires = record[EXPIRES] end
     end
   end
-  if count == 0 then return call('DEL', key) end
+  if count == 0 then return try('DEL', key) end
   local packed = count == 1 and parts[1] or table.concat(parts, '', 1, count)
-  if expires == state.expires then return call('SET', key, packed, 'KEEPTTL') end
-  call('SET', key, packed, 'PXAT', string.format('%d', ceil(expires / 1000)))
+  if expires == state.expires then return try('SET', key, packed, 'KEEPTTL') end
+  return try('SET', key, packed, 'PXAT', string.format('%d', ceil(expires / 1000)))
 end
 
 local rules, keys_per_call = {}, 1
@@ -139,7 +139,7 @@ for at = 3, #ARGV, 5 do
 end
 
 -- However many calls share a state, it is read once and written once.
-local stored, states, changed = call('MGET', unpack(KEYS)), {}, {}
+local stored, states, changed = redis.call('MGET', unpack(KEYS)), {}, {}
 local reply, length = {}, 0
 for first = 0, #KEYS - 1, keys_per_call do
   local allowed, crowded = true, false
@@ -174,5 +174,15 @@ for first = 0, #KEYS - 1, keys_per_call do
   end
 end
 
-for key, state in pairs(changed) do save(key, state) end
+for key, state in pairs(changed) do
+  local outcome = save(key, state)
+  if type(outcome) == 'table' and outcome.err then
+    if #KEYS == keys_per_call then return outcome end
+    -- Redis refuses only a script's first write, so nothing is stored. The denials still stand.
+    for at = 1, length, 1 + 3 * #rules do
+      if reply[at] == 1 then reply[at] = outcome end
+    end
+    break
+  end
+end
 return reply

@@ -35,6 +35,13 @@ local function unnest(key_at, arg_at)
   return ARGV[arg_at], keys, args, key_at + #keys, arg_at + 3 + #args
 end
 
+-- Redis says these only of a script's first write. Going on would apply just a part: a removal is
+-- let through even when memory is full, and every write after it is too.
+local function takes_no_writes(failure)
+  local code = failure:match('%S*')
+  return code == 'OOM' or code == 'READONLY' or code == 'NOREPLICAS' or code == 'MISCONF'
+end
+
 -- Finding that a collection is too large costs as much as reading one that just fits. So each
 -- overflow halves the room for the next, and one transaction cannot tie Redis up.
 local function room_for(name, allowance, overflows)
@@ -58,8 +65,7 @@ for i = 1, tonumber(ARGV[arg_at - 1]) do
   else
     local reply = attempt(name, keys, args)
     local failure = type(reply) == 'table' and reply.err
-    -- A replica refuses the first write, so nothing has run and the whole can be sent elsewhere.
-    if failure and failure:find('^READONLY') then return reply end
+    if failure and takes_no_writes(failure) then return reply end
     if measured then allowance = allowance - size(reply) end
     if failure and failure:find('^OVERSIZE') then overflows = overflows + 1 end
     replies[i] = reply

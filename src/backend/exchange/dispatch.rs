@@ -283,7 +283,7 @@ impl Draft {
         }
         let (sent, allowance) = (command.size(), form.allowance());
         self.steps.push(Some(index));
-        self.parcel.undo.extend(command.undo.clone());
+        self.parcel.undo.extend_from_slice(&command.undo);
         self.parcel.commands.push(match command.verb {
             Verb::Script(script) if script.is_mergeable() && !asking => {
                 let (command, same_keys_only) = (command.clone(), self.clustered);

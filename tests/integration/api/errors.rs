@@ -1,6 +1,6 @@
 //! Each failure has its code, its reason and a message that names the cause.
 
-use tallybox::pb::{self, Algorithm};
+use tallybox::pb::{self, Algorithm, operation_result::Response};
 use tonic::Code;
 
 use crate::support::{requests::*, *};
@@ -10,6 +10,10 @@ through_every_route!(
     an_operation_on_another_type_fails_and_changes_nothing,
     one_key_of_another_type_fails_a_whole_mget,
 );
+
+fn hourly(limit: i64) -> pb::Rule {
+    rule(Algorithm::FixedWindow, limit, HOUR)
+}
 
 async fn an_empty_key_is_refused(deployment: Deployment) {
     let client = deployment.client();
@@ -81,7 +85,6 @@ async fn error_info_names_the_field_and_the_setting() {
 async fn out_of_memory_writes_fail_while_reads_and_removals_work() {
     let deployment = Deployment::private(Topology::Standalone).await;
     let redis = &deployment.backend.nodes[0];
-    let hourly = rule(Algorithm::FixedWindow, 5, HOUR);
 
     for route in Route::ALL {
         let client = deployment.client().through(route);
@@ -98,7 +101,7 @@ async fn out_of_memory_writes_fail_while_reads_and_removals_work() {
             incr("new"),
             incr("new").with_id("id"),
             incr_window("new", HOUR),
-            rate_limit("new", &[&hourly]),
+            rate_limit("new", &[&hourly(5)]),
             zadd("new", &[("m", 1.0)]).with_ttl(HOUR),
             hset("new", &[("f", "v")]).with_ttl(HOUR),
         ] {
@@ -123,6 +126,82 @@ async fn out_of_memory_writes_fail_while_reads_and_removals_work() {
             .await
             .unwrap();
         assert!(deployment.stored_keys().await.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_transaction_whose_first_write_is_refused_changes_nothing() {
+    for (setting, code, reason) in [
+        ("maxmemory", Code::ResourceExhausted, "REDIS_OUT_OF_MEMORY"),
+        (
+            "min-replicas-to-write",
+            Code::Unavailable,
+            "REDIS_UNAVAILABLE",
+        ),
+    ] {
+        let launch = Tallybox::launch().without("--redis-timeout");
+        let deployment = Deployment::start(Backend::standalone(&[]).await, launch).await;
+        let (client, redis) = (deployment.client(), &deployment.backend.nodes[0]);
+        client.ok(set("from", "precious")).await;
+        redis.run::<()>(("CONFIG", "SET", setting, 1)).await;
+
+        for first in operations![
+            set("to", "precious"),
+            incr("to").with_id("id"),
+            rate_limit("to", &[&hourly(5)])
+        ] {
+            let rest = operations![del(&["from"]), publish("moves", "done")];
+            let request = pb::TransactionRequest {
+                operations: [vec![first], rest].concat(),
+                ..Default::default()
+            };
+            assert_fails(client.grpc().transaction(request).await, code, reason, "");
+        }
+
+        assert!(deployment.holds("from").await);
+        assert_eq!(redis.calls_of("publish").await, 0);
+    }
+}
+
+#[tokio::test]
+async fn out_of_memory_a_denial_is_not_failed_by_the_charge_beside_it() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let client = deployment.client().through(Route::Batch);
+    let charge = |key, id| rate_limit(key, &[&hourly(1)]).with_id(id).operation();
+    client.run(charge("spent", "")).await.unwrap();
+    let redis = &deployment.backend.nodes[0];
+    redis.run::<()>(("CONFIG", "SET", "maxmemory", 1)).await;
+
+    for id in ["", "id"] {
+        let outcomes = client
+            .outcomes(vec![charge("spent", id), charge("new", id)])
+            .await;
+
+        let [denied, failed] = outcomes.try_into().unwrap();
+        assert!(matches!(denied, Ok(Response::RateLimit(it)) if !it.allowed));
+        assert_fails(failed, Code::ResourceExhausted, "REDIS_OUT_OF_MEMORY", "");
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_inside_a_script_keeps_its_cause() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let confine = ("ACL", "SETUSER", "default", "-time");
+    deployment.backend.nodes[0].run::<()>(confine).await;
+
+    for route in Route::ALL {
+        let client = deployment.client().through(route);
+        let status = client
+            .call(rate_limit("k", &[&hourly(1)]))
+            .await
+            .unwrap_err();
+
+        // The two are Redis 7.0's words and Valkey's.
+        let causes = ["can't run this command or subcommand", "'time' command"];
+        assert!(
+            causes.iter().any(|cause| status.message().ends_with(cause)),
+            "{status:?}"
+        );
     }
 }
 

@@ -153,6 +153,25 @@ async fn a_batch_of_like_windows_is_a_few_scripts() {
     }
 }
 
+#[tokio::test]
+async fn on_a_cluster_the_counts_of_one_key_are_one_script() {
+    let deployment = Deployment::private(Topology::Cluster).await;
+    let counts = (0..10).map(|id| incr("k").with_id(&id.to_string()).operation());
+
+    let client = deployment.client().through(Route::Batch);
+    let outcomes = client.outcomes(counts.collect()).await;
+
+    assert!(outcomes.into_iter().map(count_in).eq((1..=10).map(Ok)));
+    let redis = deployment
+        .backend
+        .owner(deployment.stored("k").as_bytes())
+        .await;
+    assert_eq!(
+        redis.calls_of("eval").await + redis.calls_of("evalsha").await,
+        1
+    );
+}
+
 /// Redis 7.0 deletes a key at once if its clock passes the new expiry while the script runs.
 #[tokio::test]
 async fn windows_that_end_as_they_open_leave_no_key_behind() {

@@ -210,7 +210,7 @@ async fn an_unset_wait_ends_before_the_deadline() {
 
 #[tokio::test]
 async fn a_lease_granted_to_a_caller_that_has_left_is_released() {
-    for route in [Route::Unary, Route::Batch, Route::Pipeline] {
+    for route in Route::ALL {
         let deployment = Deployment::holding_writes(Tallybox::launch()).await;
         let mut leaving = Crowd::default();
         leaving.add(1, &deployment.client().through(route), &patient("k"));
