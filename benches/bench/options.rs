@@ -18,7 +18,7 @@ pub struct Options {
     #[arg(long, value_name = "TEXT")]
     filter: Vec<String>,
 
-    /// Each figure is the median of this many rounds [default: 3, or 1 for `rpcs`]
+    /// Each figure is the median of this many rounds [default: 5, or 1 for `rpcs`]
     #[arg(long, value_parser = positive())]
     pub rounds: Option<usize>,
 
@@ -71,7 +71,7 @@ impl Options {
     }
 
     pub fn rounds(&self) -> usize {
-        self.rounds.unwrap_or(3)
+        self.rounds.unwrap_or(5)
     }
 }
 

@@ -28,8 +28,8 @@ const NO_DEARER: Target = Target::AtMost(1.1);
 const EVENLY: Target = Target::AtLeast(0.8);
 const SIZES: [usize; 2] = [100, 1000];
 
-/// For a size, its number of items and what one of them costs.
-type Cost = (usize, f64);
+/// For a size, its number of items, and what one of them costs the server and Redis.
+type Cost = (usize, [f64; 2]);
 
 pub async fn run(options: &Options) -> Result<()> {
     let mut costs = requests(options).await?;
@@ -40,14 +40,25 @@ pub async fn run(options: &Options) -> Result<()> {
         }
     }
     let columns = [
-        "Work", "Items", "µs/item", "Items", "µs/item", "Ratio", "Target", "",
+        "Work",
+        "Items",
+        "Server µs",
+        "Redis µs",
+        "Items",
+        "Server µs",
+        "Redis µs",
+        "Ratio",
+        "Target",
+        "",
     ];
     let cells = |(name, [small, large]): (&str, [Cost; 2])| {
-        let figures = [small.0 as f64, small.1, large.0 as f64, large.1].map(number);
+        let figures = [small, large]
+            .map(|(items, [server, redis])| [items as f64, server, redis].map(number));
+        let total = |(_, [server, redis]): Cost| server + redis;
         [
             &[name.to_owned()],
-            &figures[..],
-            &NO_DEARER.judge(large.1 / small.1),
+            figures.as_flattened(),
+            &NO_DEARER.judge(total(large) / total(small)),
         ]
         .concat()
     };
@@ -97,7 +108,7 @@ async fn requests(options: &Options) -> Result<Vec<(&'static str, [Cost; 2])>> {
         Route::Batch(size) | Route::Pipeline(size) => (size, cpu(results.of(&trial))),
         _ => (
             trial.workload.size,
-            cpu(results.of(&trial)) / trial.workload.size as f64,
+            cpu(results.of(&trial)).map(|cost| cost / trial.workload.size as f64),
         ),
     };
     Ok(rows
@@ -106,8 +117,8 @@ async fn requests(options: &Options) -> Result<Vec<(&'static str, [Cost; 2])>> {
         .collect())
 }
 
-fn cpu(sample: Sample) -> f64 {
-    sample[ServerCpu] + sample[RedisCpu]
+fn cpu(sample: Sample) -> [f64; 2] {
+    [sample[ServerCpu], sample[RedisCpu]]
 }
 
 /// A pass over every key under a prefix.
@@ -137,7 +148,10 @@ impl Walk {
             ensure!(found == keys, "a walk found {found} of {keys} keys");
             costs.push(cpu(sample));
         }
-        Ok((keys, median(costs)))
+        Ok((
+            keys,
+            [0, 1].map(|part| median(costs.iter().map(|cost| cost[part]))),
+        ))
     }
 
     async fn over(self, mut client: Generated, prefix: String) -> Result<Tally> {
