@@ -229,6 +229,7 @@ def test_a_script_cannot_take_a_value_from_its_own_input(tb):
 def test_only_a_value_may_hold_bytes_that_are_not_text(tb):
     for line in [b"set caf\xe9 v", b"del a caf\xe9", b"publish news caf\xe9"]:
         assert "not UTF-8" in tb.complaint(MISUSED, stdin=line)
+        assert "not UTF-8" in tb.complaint(MISUSED, *line.split())
     tb("set", "k", b"caf\xe9")
 
     assert tb.run("get", "k").stdout == b"caf\xe9"
