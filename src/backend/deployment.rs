@@ -150,13 +150,13 @@ impl Deployment {
                 let primaries: Vec<_> = found
                     .primaries()
                     .iter()
-                    .map(|primary| primary.node.address.to_string())
+                    .map(|primary| primary.address.to_string())
                     .collect();
                 let before = self.topology.swap(Some(Arc::new(found)));
                 // A reshard changes the slot map hundreds of times, and the primaries hardly ever.
                 let earlier = before.iter().flat_map(|topology| topology.primaries());
                 if !earlier
-                    .map(|primary| primary.node.address.to_string())
+                    .map(|primary| primary.address.to_string())
                     .eq(primaries.iter().cloned())
                 {
                     tracing::info!(
@@ -190,11 +190,7 @@ impl Deployment {
     /// One primary that can serve is enough: a dead shard should fail only its own keys.
     async fn ping(&self) -> Result<(), Cause> {
         let topology = self.topology.load_full().ok_or_else(|| self.unreached())?;
-        let primaries = topology
-            .primaries()
-            .iter()
-            .map(|primary| primary.node.clone())
-            .collect();
+        let primaries = topology.primaries().to_vec();
         first_answer(primaries, ping).await
     }
 }

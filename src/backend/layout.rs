@@ -5,62 +5,103 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use redis::cmd;
 
-use super::{Backends, node::Node, topology::Topology};
-use crate::error::Result;
+use super::{Backends, node::Node, scan::stable_hash, topology::Topology};
+use crate::error::{Error, Result};
+
+const MOST_SWEEPS: u64 = 8;
 
 pub struct Layout {
-    /// The primaries, and any node that is being given its first slot.
+    /// The primaries, and any node that is being given its first slot; by id.
     pub nodes: Vec<Arc<Node>>,
     topology: Arc<Topology>,
     migrating: bool,
 }
 
 impl Layout {
-    /// Asked afresh if the active deployment is a cluster.
-    pub async fn of(backends: &Backends) -> Result<Self> {
-        let deployment = backends.active().1;
-        if deployment.current_topology()?.is_cluster() {
-            deployment.rediscover().await;
-        }
-        let topology = deployment.current_topology()?;
-        let primaries = topology.primaries().iter().map(|primary| &primary.node);
-        let (mut nodes, mut migrating): (Vec<_>, _) = (primaries.clone().cloned().collect(), false);
-
-        if topology.is_cluster() {
-            // Only the two nodes concerned know of a migration, so each primary is asked.
-            let question = cmd("CLUSTER").arg("NODES").take();
-            let views =
-                try_join_all(primaries.clone().map(|node| node.ask::<String>(&question))).await?;
-            for (source, view) in primaries.zip(&views) {
-                for (host, port) in migration_targets(view) {
-                    migrating = true;
-                    let target = deployment.discovery.node(source, host, port);
-                    if nodes.iter().all(|node| node.address != target.address) {
-                        nodes.push(target);
-                    }
-                }
-            }
-        }
+    /// As last discovered, which says nothing of migrations.
+    pub fn known(backends: &Backends) -> Result<Self> {
+        let topology = backends.active().1.current_topology()?;
+        let primaries = topology.primaries().iter();
+        let mut nodes: Vec<_> = primaries.cloned().collect();
+        nodes.sort_by_key(|node| node.id);
         Ok(Self {
             nodes,
             topology,
-            migrating,
+            migrating: false,
         })
     }
 
-    /// Whether every node of this layout was also one of `earlier`.
-    pub fn is_covered_by(&self, earlier: &Self) -> bool {
-        self.nodes.iter().all(|node| {
-            earlier
-                .nodes
-                .iter()
-                .any(|known| known.address == node.address)
-        })
+    /// Asked afresh if the active deployment is a cluster.
+    pub async fn fresh(backends: &Backends) -> Result<Self> {
+        let deployment = backends.active().1;
+        if !deployment.current_topology()?.is_cluster() {
+            return Self::known(backends);
+        }
+        deployment.rediscover().await;
+        let mut layout = Self::known(backends)?;
+
+        // Only the two nodes concerned know of a migration, so each primary is asked.
+        let (primaries, question) = (layout.nodes.clone(), cmd("CLUSTER").arg("NODES").take());
+        let views = try_join_all(primaries.iter().map(|node| node.ask::<String>(&question)));
+        for (source, view) in primaries.iter().zip(views.await?) {
+            for (host, port) in migration_targets(&view) {
+                layout.migrating = true;
+                layout
+                    .nodes
+                    .push(deployment.discovery.node(source, host, port));
+            }
+        }
+        layout.nodes.sort_by_key(|node| node.id);
+        layout.nodes.dedup_by_key(|node| node.id);
+        Ok(layout)
+    }
+}
+
+/// One walk over every node, in numbers that a page token can carry.
+///
+/// A sweep misses a key that moves to a node already swept. A reshard moves each key once, so a
+/// second sweep of the same nodes finds it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sweep {
+    /// Digests of the layout at its start.
+    pub nodes: u64,
+    pub slots: u64,
+    /// How many sweeps came before it.
+    pub earlier: u64,
+    /// Whether the one before it covered the same nodes.
+    pub is_second: bool,
+}
+
+impl Sweep {
+    pub fn first(layout: &Layout) -> Self {
+        let ids: Vec<_> = layout.nodes.iter().map(|node| node.id).collect();
+        Self {
+            nodes: stable_hash(&ids),
+            slots: stable_hash(&*layout.topology),
+            ..Self::default()
+        }
     }
 
-    /// Whether no key has changed nodes since `earlier`.
-    pub fn is_unmoved_since(&self, earlier: &Self) -> bool {
-        !self.migrating && self.topology == earlier.topology
+    /// The sweep that must follow this finished one, unless no key can have been missed.
+    pub fn next(self, now: &Layout) -> Result<Option<Self>> {
+        let next = self.repeat(now)?;
+        let is_second = next.nodes == self.nodes;
+        let is_unmoved = next.slots == self.slots && !now.migrating;
+        let is_done = is_unmoved || (is_second && self.is_second);
+        Ok((!is_done).then_some(Self { is_second, ..next }))
+    }
+
+    /// A sweep that starts over.
+    pub fn repeat(self, now: &Layout) -> Result<Self> {
+        if self.earlier >= MOST_SWEEPS {
+            return Err(Error::RedisUnavailable(
+                "the nodes kept changing, so some keys may have been missed; start again".into(),
+            ));
+        }
+        Ok(Self {
+            earlier: self.earlier + 1,
+            ..Self::first(now)
+        })
     }
 }
 

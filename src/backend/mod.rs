@@ -30,5 +30,5 @@ pub use self::{
     embedded::Embedded,
     exchange::{Caller, Exchange},
     failover::Backends,
-    layout::Layout,
+    layout::{Layout, Sweep},
 };

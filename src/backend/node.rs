@@ -1,6 +1,9 @@
 //! One Redis server, and each worker's links to it.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    hash::{Hash, Hasher},
+    sync::{Arc, OnceLock},
+};
 
 use opentelemetry::KeyValue;
 use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
@@ -8,6 +11,7 @@ use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
 use super::{
     connector::{Cause, Connector},
     link::{Fault, Link},
+    scan::stable_hash,
 };
 
 /// Which of a worker's connections a job takes. Large replies would delay the small ones.
@@ -19,12 +23,27 @@ pub enum Lane {
 
 pub struct Node {
     pub address: ConnectionAddr,
+    /// Stands for the address, on every replica of Tallybox.
+    pub id: u64,
     /// The address as span attributes.
     pub attributes: Vec<KeyValue>,
     connector: Arc<Connector>,
     /// Each starts on first use, and so on the runtime of the worker that it belongs to.
     links: Vec<[OnceLock<Link>; 2]>,
     checks: OnceLock<Link>,
+}
+
+/// Nodes are told apart by their addresses.
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address
+    }
+}
+
+impl Hash for Node {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
 }
 
 impl Node {
@@ -41,6 +60,7 @@ impl Node {
         };
         let links = (0..connector.workers).map(|_| Default::default()).collect();
         Arc::new(Self {
+            id: stable_hash(address.to_string()),
             address,
             attributes,
             connector,

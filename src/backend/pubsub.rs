@@ -43,11 +43,7 @@ impl Listener {
     ) -> Result<Self> {
         let deployment = backends.active().1;
         let topology = deployment.current_topology()?;
-        let primaries = topology
-            .primaries()
-            .iter()
-            .map(|primary| primary.node.clone())
-            .collect();
+        let primaries = topology.primaries().to_vec();
 
         let attempt = async |node: Arc<Node>| {
             let (closed, deliver) = (Arc::new(Notify::new()), deliver.clone());
@@ -115,7 +111,7 @@ impl Listener {
     pub async fn is_sound(&mut self, backends: &Backends) -> bool {
         let topology = backends.active().1.topology().clone();
         let mut primaries = topology.iter().flat_map(|topology| topology.primaries());
-        primaries.any(|primary| Arc::ptr_eq(&primary.node, &self.node))
+        primaries.any(|primary| Arc::ptr_eq(primary, &self.node))
             && cmd("PING").exec_async(&mut self.connection).await.is_ok()
     }
 }

@@ -3,6 +3,7 @@
 
 mod call;
 mod observation;
+mod page_token;
 mod pipeline;
 mod remove_prefix;
 mod scan;

@@ -4,15 +4,13 @@ use bytes::Bytes;
 
 use super::Call;
 use crate::{
-    backend::{Layout, scan::KEYS_PER_STEP},
+    backend::{Layout, Sweep, scan::KEYS_PER_STEP},
     command::Command,
     config::Access,
     error::{Error, Result},
     namespace::{Key, Prefix},
     pb,
 };
-
-const MOST_SWEEPS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
@@ -39,7 +37,7 @@ impl Call {
                 "covers the whole namespace; set `all` if that is meant",
             ));
         }
-        let layout = Layout::of(&self.engine().backends).await?;
+        let layout = Layout::fresh(&self.engine().backends).await?;
         let deleted = match request.dry_run {
             true => {
                 self.pass(Pass::CountEntries, prefix.pattern(), &layout)
@@ -50,32 +48,19 @@ impl Call {
         Ok(pb::RemovePrefixResponse { deleted })
     }
 
-    /// A sweep misses a key that moves to a node already swept. A reshard moves each key once, so
-    /// a second sweep of the same nodes finds it.
-    async fn remove(&self, prefix: &Prefix, mut before: Layout) -> Result<i64> {
-        let (mut deleted, mut whole_sweeps) = (0, 0);
-        for _ in 0..MOST_SWEEPS {
+    async fn remove(&self, prefix: &Prefix, mut layout: Layout) -> Result<i64> {
+        let (mut deleted, mut next) = (0, Some(Sweep::first(&layout)));
+        while let Some(sweep) = next {
             // Leases first: a Fill that beats that pass leaves an entry for the next one to find.
-            self.pass(Pass::RemoveLeases, prefix.leases_pattern(), &before)
+            self.pass(Pass::RemoveLeases, prefix.leases_pattern(), &layout)
                 .await?;
             deleted += self
-                .pass(Pass::RemoveEntries, prefix.pattern(), &before)
+                .pass(Pass::RemoveEntries, prefix.pattern(), &layout)
                 .await?;
-
-            let after = Layout::of(&self.engine().backends).await?;
-            whole_sweeps = if after.is_covered_by(&before) {
-                whole_sweeps + 1
-            } else {
-                0
-            };
-            if whole_sweeps == 2 || after.is_unmoved_since(&before) {
-                return Ok(deleted);
-            }
-            before = after;
+            layout = Layout::fresh(&self.engine().backends).await?;
+            next = sweep.next(&layout)?;
         }
-        Err(Error::RedisUnavailable(
-            "the nodes kept changing, so some keys may remain; repeat the call".into(),
-        ))
+        Ok(deleted)
     }
 
     /// How many keys it counted or removed.
@@ -85,9 +70,7 @@ impl Call {
         for node in &layout.nodes {
             let mut cursor = Some(0);
             while let Some(at) = cursor {
-                let (next, keys) = caller
-                    .scan_node(node, at, &pattern, KEYS_PER_STEP, span)
-                    .await?;
+                let (next, keys) = caller.scan(node, at, &pattern, KEYS_PER_STEP, span).await?;
                 let keys = keys.into_iter().filter_map(|key| self.namespace.adopt(key));
                 let keys: Vec<_> = keys
                     .filter(|key| key.is_helper() == (pass == Pass::RemoveLeases))

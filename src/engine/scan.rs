@@ -1,10 +1,11 @@
-//! Scan, a page at a time over every primary.
+//! Scan, a page at a time over every node that holds keys.
 
-use std::{fmt, str::FromStr};
-
-use super::Call;
+use super::{Call, page_token::PageToken};
 use crate::{
-    backend::scan::{KEYS_PER_STEP, Position, stable_hash},
+    backend::{
+        Layout, Sweep,
+        scan::{KEYS_PER_STEP, stable_hash},
+    },
     command::ITEM_OVERHEAD,
     error::{Error, Result},
     pb,
@@ -13,8 +14,6 @@ use crate::{
 const DEFAULT_PAGE_SIZE: usize = 1000;
 /// A rare prefix in a large keyspace gives short pages rather than slow ones.
 const STEPS_PER_PAGE: usize = 200;
-/// Room in a reply for the page token.
-const TOKEN_SIZE: usize = 128;
 
 impl Call {
     pub async fn scan(&self, request: pb::ScanRequest) -> Result<pb::ScanResponse> {
@@ -25,11 +24,14 @@ impl Call {
             Ok(size) => scope.count("page_size", size).map(|()| size)?,
             Err(_) => return Err(Error::invalid("page_size", "must not be negative")),
         };
-        let mut token: PageToken = request.page_token.parse()?;
+        let (layout, mut token) = self.resume(&request.page_token).await?;
         let mut page = Page {
             keys: Vec::new(),
             size: page_size,
-            room: scope.limits().max_reply_size.saturating_sub(TOKEN_SIZE),
+            room: scope
+                .limits()
+                .max_reply_size
+                .saturating_sub(PageToken::LONGEST),
         };
         let mut reach = match token.first_rank {
             0 => page.next_reach(1, 1),
@@ -37,20 +39,20 @@ impl Call {
         };
 
         for _ in 0..STEPS_PER_PAGE {
-            let step = self
+            let at = layout.nodes.partition_point(|node| node.id < token.node);
+            let (end, keys) = self
                 .caller()
-                .scan(token.at, &pattern, reach, self.span.as_deref())
+                .scan(
+                    &layout.nodes[at],
+                    token.cursor,
+                    &pattern,
+                    reach,
+                    self.span.as_deref(),
+                )
                 .await?;
-            let end = step.next.map_or(0, |next| next.cursor);
-            let same_step = step.from == token.at && end == token.end;
-            let names = step
-                .keys
-                .iter()
-                .filter_map(|key| self.namespace.shortest(key));
-            let mut ranked: Vec<_> = names
-                .map(|name| (stable_hash(name.as_bytes()), name))
-                .collect();
-            ranked.retain(|(rank, _)| !same_step || *rank >= token.first_rank);
+            let names = keys.iter().filter_map(|key| self.namespace.shortest(key));
+            let mut ranked: Vec<_> = names.map(|name| (stable_hash(name), name)).collect();
+            ranked.retain(|(rank, _)| end != token.end || *rank >= token.first_rank);
             ranked.sort_unstable();
 
             let fitting = page.fitting(&ranked);
@@ -64,30 +66,53 @@ impl Call {
                     (true, _, 0) => return Err(Error::ReplyTooLarge),
                     (true, _, _) => {
                         page.extend(&ranked[..fitting]);
-                        token = PageToken {
-                            at: step.from,
-                            end,
-                            first_rank,
-                        };
+                        (token.end, token.first_rank) = (end, first_rank);
                     }
                 }
                 break;
             }
             page.extend(&ranked);
-            let Some(at) = step.next else {
-                return Ok(page.followed_by(String::new()));
-            };
-            token = PageToken {
-                at,
-                ..PageToken::default()
+            token = match (end, layout.nodes.get(at + 1)) {
+                (0, None) => return Ok(page.followed_by(self.after(token.sweep).await?)),
+                (0, Some(next)) => PageToken::at(token.sweep, next.id, 0),
+                (cursor, _) => PageToken::at(token.sweep, token.node, cursor),
             };
             if page.is_nearly_full() {
                 break;
             }
             reach = page.next_reach(reach, ranked.len());
         }
-        Ok(page.followed_by(token.to_string()))
+        Ok(page.followed_by(Some(token)))
     }
+
+    /// The nodes to walk, and a place on one of them.
+    async fn resume(&self, page_token: &str) -> Result<(Layout, PageToken)> {
+        let backends = &self.engine().backends;
+        let token = (!page_token.is_empty())
+            .then(|| page_token.parse::<PageToken>())
+            .transpose()?;
+        // If the first sweep's layout was out of date, its end will show that.
+        let layout = match &token {
+            Some(token) if token.sweep.earlier > 0 => Layout::fresh(backends).await?,
+            _ => Layout::known(backends)?,
+        };
+        let token = match token {
+            None => start(Sweep::first(&layout), &layout),
+            Some(token) if layout.nodes.iter().any(|node| node.id == token.node) => token,
+            // A cursor means nothing to the node that has taken over.
+            Some(token) => start(token.sweep.repeat(&layout)?, &layout),
+        };
+        Ok((layout, token))
+    }
+
+    async fn after(&self, sweep: Sweep) -> Result<Option<PageToken>> {
+        let layout = Layout::fresh(&self.engine().backends).await?;
+        Ok(sweep.next(&layout)?.map(|next| start(next, &layout)))
+    }
+}
+
+fn start(sweep: Sweep, layout: &Layout) -> PageToken {
+    PageToken::at(sweep, layout.nodes[0].id, 0)
 }
 
 /// A key's rank within its step, and its name.
@@ -132,99 +157,10 @@ impl Page {
             .min(KEYS_PER_STEP)
     }
 
-    fn followed_by(self, next_page_token: String) -> pb::ScanResponse {
+    fn followed_by(self, next: Option<PageToken>) -> pb::ScanResponse {
         pb::ScanResponse {
             keys: self.keys,
-            next_page_token,
-        }
-    }
-}
-
-/// Where a Scan goes on.
-///
-/// SCAN cannot be told how many keys to return, so a step that does not fit is left to the next
-/// page, or tried again with a shorter reach. Only the shortest step is ever split: the next page
-/// repeats it, and skips the keys that rank below `first_rank`. If it no longer ends at the same
-/// cursor, it covers other keys, and none is skipped. A long step would hardly ever end at the same
-/// cursor on a busy Redis, and so would start over on every page.
-#[derive(Debug, Default, PartialEq)]
-struct PageToken {
-    at: Position,
-    end: u64,
-    first_rank: u64,
-}
-
-impl fmt::Display for PageToken {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            at:
-                Position {
-                    shard,
-                    node,
-                    cursor,
-                },
-            end,
-            first_rank,
-        } = self;
-        write!(
-            formatter,
-            "{shard:x}.{node:x}.{cursor:x}.{end:x}.{first_rank:x}"
-        )
-    }
-}
-
-impl FromStr for PageToken {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parse = || {
-            let numbers: Vec<_> = text
-                .splitn(5, '.')
-                .map(|number| u64::from_str_radix(number, 16).ok())
-                .collect::<Option<_>>()?;
-            let [shard, node, cursor, end, first_rank] = numbers.try_into().ok()?;
-            Some(Self {
-                at: Position {
-                    shard: shard.try_into().ok()?,
-                    node,
-                    cursor,
-                },
-                end,
-                first_rank,
-            })
-        };
-        match text {
-            "" => Ok(Self::default()),
-            _ => parse().ok_or_else(|| Error::invalid("page_token", "is not one that Scan gave")),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_page_token_is_read_as_it_was_written(shard: u16, [node, cursor, end, first_rank]: [u64; 4]) {
-            let token = PageToken { at: Position { shard, node, cursor }, end, first_rank };
-
-            prop_assert!(token.to_string().len() < TOKEN_SIZE);
-            prop_assert_eq!(token.to_string().parse(), Ok(token));
-        }
-
-        #[test]
-        fn any_other_text_is_a_page_token_or_is_refused_by_name(
-            text in r"([+-]?[0-9a-g]{0,18}\.){3,5}[0-9a-f]{0,18}|.{0,40}",
-        ) {
-            match text.parse::<PageToken>() {
-                Ok(token) => prop_assert_eq!(token.to_string().parse(), Ok(token)),
-                Err(error) => prop_assert!(error.to_string().contains("page_token")),
-            }
+            next_page_token: next.map(|token| token.to_string()).unwrap_or_default(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Redis Cluster while its slots move.
 
-use std::cell::Cell;
+use std::{cell::Cell, collections::BTreeSet};
 
 use super::*;
 use crate::support::{Backend, Pipeline};
@@ -91,7 +91,7 @@ async fn a_half_moved_slot_is_read_listed_and_removed_whole() {
 }
 
 #[tokio::test]
-async fn keys_that_have_reached_a_node_with_no_slot_yet_are_removed_too() {
+async fn keys_that_have_reached_a_node_with_no_slot_yet_are_listed_and_removed_too() {
     let cluster = Backend::cluster_of(4, &[]).await;
     let server = Tallybox::launch()
         .flag("--redis-url", cluster.url())
@@ -107,6 +107,10 @@ async fn keys_that_have_reached_a_node_with_no_slot_yet_are_removed_too() {
         .move_keys(1)
         .await;
 
+    assert_eq!(
+        server.client().list("item:").await,
+        ["item:{tag}a", "item:{tag}b"]
+    );
     let removed = server
         .client()
         .grpc()
@@ -115,6 +119,48 @@ async fn keys_that_have_reached_a_node_with_no_slot_yet_are_removed_too() {
 
     assert_eq!(removed.unwrap().into_inner().deleted, 2);
     assert_eq!(newcomer.run::<usize>("DBSIZE").await, 0);
+}
+
+#[tokio::test]
+async fn a_scan_lists_keys_that_move_to_a_node_that_it_has_left() {
+    let (cluster, server) = unsuspecting().await;
+    let client = server.client();
+    for key in KEY_ON_SHARD {
+        client.ok(set(key, "value")).await;
+    }
+    let page_after = async |page_token| {
+        let request = pb::ScanRequest {
+            page_size: 1,
+            page_token,
+            ..scan("")
+        };
+        client.grpc().scan(request).await.unwrap().into_inner()
+    };
+    let mut page = page_after(String::new()).await;
+    let mut listed = BTreeSet::from_iter(page.keys.clone());
+    let first = page.keys.concat();
+    // A page may end on the node of its last key, but with the second key the walk has left it.
+    while listed.len() < 2 {
+        page = page_after(page.next_page_token).await;
+        listed.extend(page.keys);
+    }
+
+    let last = KEY_ON_SHARD
+        .into_iter()
+        .find(|key| !listed.contains(*key))
+        .unwrap();
+    let behind = cluster.owner(&first).await;
+    cluster
+        .begin_migration_to(last, behind)
+        .await
+        .finish()
+        .await;
+
+    while !page.next_page_token.is_empty() {
+        page = page_after(page.next_page_token).await;
+        listed.extend(page.keys);
+    }
+    assert_eq!(listed, KEY_ON_SHARD.map(String::from).into());
 }
 
 #[tokio::test]
