@@ -16,7 +16,9 @@ const LONGEST: Duration = Duration::from_secs(100 * 366 * 86_400);
 const LARGEST: u64 = u32::MAX as u64;
 
 pub fn duration(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
+    let duration = humantime::parse_duration(text)
+        .ok()
+        .context("expected a time such as 250ms, 30s or 1h")?;
     ensure!(
         (Duration::from_millis(1)..=LONGEST).contains(&duration),
         "must be from 1ms to 100 years"
