@@ -141,12 +141,13 @@ impl Exchange<'_> {
 
         let traced = self.groups.iter().any(|group| group.span.is_some());
         let worker = self.caller.worker;
+        let is_only_work = self.steps.len() == 1 && self.caller.account.calls_in_flight() == 1;
         Round {
             deployment: deployment_index,
             started: traced.then(SystemTime::now),
             jobs: drafts
                 .into_iter()
-                .map(|draft| draft.submit(worker))
+                .map(|draft| draft.submit(worker, is_only_work))
                 .collect(),
         }
     }
@@ -305,13 +306,16 @@ impl Draft {
         sent + allowance
     }
 
-    fn submit(self, worker: usize) -> Job {
+    fn submit(self, worker: usize, is_only_work: bool) -> Job {
         let quick = self.parcel.commands.len() <= QUICK_COMMANDS
             && self.parcel.weight.likely <= QUICK_WEIGHT;
         let link = self
             .node
             .link(worker, if quick { Lane::Quick } else { Lane::Bulk });
-        let ticket = link.submit(self.parcel);
+        let ticket = link.submit(Parcel {
+            is_only_work,
+            ..self.parcel
+        });
         Job {
             node: self.node,
             steps: self.steps,

@@ -41,6 +41,8 @@ pub struct Parcel {
     /// Run after them if, by the time of their replies, nobody holds the ticket.
     pub undo: Vec<Arc<Command>>,
     pub weight: Weight,
+    /// Whether the server has nothing else to do.
+    pub is_only_work: bool,
 }
 
 impl From<Cmd> for Parcel {

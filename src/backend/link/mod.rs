@@ -157,8 +157,7 @@ impl Keeper {
                 Some((carried, verdict)) = trips.next() => {
                     weight -= carried;
                     match verdict {
-                        // On one core, staying awake would only keep Redis waiting.
-                        Verdict::Sound(took) => nearby = took < NEARBY && self.connector.workers > 1,
+                        Verdict::Sound(took) => nearby = took < NEARBY,
                         Verdict::Spent => open = false,
                         Verdict::Silent(cause) => return self.down = Some(cause),
                     }
@@ -166,7 +165,9 @@ impl Keeper {
                 jobs = self.gather(WEIGHT_IN_FLIGHT.saturating_sub(weight)), if open && has_room => match jobs {
                     Some((jobs, load)) => {
                         weight += load;
-                        let stay_awake = nearby && trips.is_empty() && jobs.len() == 1;
+                        // With no core to spare, staying awake would only keep Redis waiting.
+                        let is_idle = jobs.iter().all(|job| job.parcel.is_only_work);
+                        let stay_awake = nearby && is_idle && self.connector.workers > 1;
                         let trip = travel(connection.clone(), jobs, stay_awake, self.connector.clone());
                         trips.push(async move { (load, trip.await) });
                     }
