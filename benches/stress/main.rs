@@ -66,7 +66,8 @@ async fn main() {
 }
 
 async fn run(scenario: Scenario, soak: Duration) {
-    let deployment = Deployment::start(Backend::standalone(&[]).await, Tallybox::launch()).await;
+    let defaults = Tallybox::launch().without("--redis-timeout");
+    let deployment = Deployment::start(Backend::standalone(&[]).await, defaults).await;
     let bystander = Bystander::start(&deployment);
     let abuse = async {
         match scenario {
