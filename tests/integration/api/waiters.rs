@@ -211,9 +211,13 @@ async fn an_unset_wait_ends_before_the_deadline() {
 #[tokio::test]
 async fn a_lease_granted_to_a_caller_that_has_left_is_released() {
     for route in Route::ALL {
-        let deployment = Deployment::holding_writes(Tallybox::launch()).await;
+        let deployment = Deployment::private(Topology::Standalone).await;
+        let client = deployment.client().through(route);
+        // Otherwise the held call would only be told that Redis lacks the script.
+        client.ok(patient("loads the script")).await;
+        deployment.hold_writes().await;
         let mut leaving = Crowd::default();
-        leaving.add(1, &deployment.client().through(route), &patient("k"));
+        leaving.add(1, &client, &patient("k"));
         deployment.wait_for_held_write().await;
         drop(leaving);
         deployment

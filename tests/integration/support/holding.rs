@@ -7,10 +7,13 @@ impl Deployment {
     pub async fn holding_writes(launch: Launch) -> Self {
         let launch = launch.flag("--redis-timeout", "1h");
         let deployment = Self::start(Backend::standalone(&[]).await, launch).await;
-        deployment.backend.nodes[0]
-            .run::<()>(("CLIENT", "PAUSE", 3_600_000, "WRITE"))
-            .await;
+        deployment.hold_writes().await;
         deployment
+    }
+
+    pub async fn hold_writes(&self) {
+        let pause = ("CLIENT", "PAUSE", 3_600_000, "WRITE");
+        self.backend.nodes[0].run::<()>(pause).await;
     }
 
     pub async fn wait_for_held_write(&self) {
