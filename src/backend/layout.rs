@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use redis::cmd;
 
-use super::{Backends, node::Node, scan::stable_hash, topology::Topology};
+use super::{Backends, digest::stable_hash, node::Node, topology::Topology};
 use crate::error::{Error, Result};
 
 const MOST_SWEEPS: u64 = 8;

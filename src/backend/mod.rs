@@ -10,6 +10,7 @@
 
 mod connector;
 mod deployment;
+pub mod digest;
 mod discovery;
 mod embedded;
 mod exchange;

@@ -10,8 +10,8 @@ use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
 
 use super::{
     connector::{Cause, Connector},
+    digest::stable_hash,
     link::{Fault, Link},
-    scan::stable_hash,
 };
 
 /// Which of a worker's connections a job takes. Large replies would delay the small ones.

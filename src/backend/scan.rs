@@ -1,9 +1,6 @@
 //! One step of a walk over a node's keys.
 
-use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
-    time::SystemTime,
-};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use opentelemetry::trace::SpanContext;
@@ -66,9 +63,4 @@ impl Caller<'_> {
         let keys = keys.items()?.map(|key| key?.vec()).collect::<Result<_>>()?;
         Ok((cursor.text("cursor")?.parse().unwrap_or(0), keys))
     }
-}
-
-/// The same in every process of one build, as page tokens need.
-pub fn stable_hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }

@@ -2,10 +2,7 @@
 
 use super::{Call, page_token::PageToken};
 use crate::{
-    backend::{
-        Layout, Sweep,
-        scan::{KEYS_PER_STEP, stable_hash},
-    },
+    backend::{Layout, Sweep, digest::stable_hash, scan::KEYS_PER_STEP},
     command::ITEM_OVERHEAD,
     error::{Error, Result},
     pb,
