@@ -6,7 +6,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} reaches no healthy backend, and reports NOT_SERVING."
+          summary: "{{ $labels.instance }} reaches no backend that takes writes."
 
       - alert: TallyboxBackendUnhealthy
         expr: min by (job, backend) (tallybox_backend_healthy) == 0
