@@ -3,17 +3,32 @@
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
-    sync::{Arc, Mutex},
+    sync::{Arc, LazyLock, Mutex},
+    thread,
+    time::{Duration, Instant},
 };
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy, sink},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, duplex, sink, split},
     net::{TcpListener, TcpStream},
-    sync::watch,
-    task::JoinSet,
+    runtime::{self, Handle, Runtime},
+    sync::{mpsc, watch},
+    task::{JoinSet, spawn_blocking},
 };
 
 use super::{eventually, in_time};
+
+/// The most that one read takes from a socket.
+const CHUNK_BYTES: usize = 1 << 16;
+
+/// The most that a delay line holds: 256 MiB in full chunks, far more than loopback can fill.
+const CHUNKS_IN_TRANSIT: usize = 4096;
+
+/// Delayed traffic has a thread of its own, so that a busy caller does not lengthen the delay.
+static NETWORK: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut builder = runtime::Builder::new_multi_thread();
+    builder.worker_threads(1).enable_io().build().unwrap()
+});
 
 /// What a connection does with the bytes that reach it.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,10 +55,21 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(server: SocketAddr) -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        Self::delayed(server, Duration::ZERO).await
+    }
+
+    /// Puts `server` a `round_trip` away, half of it in each direction, at any throughput.
+    pub async fn delayed(server: SocketAddr, round_trip: Duration) -> Self {
+        let runtime = match round_trip {
+            Duration::ZERO => Handle::current(),
+            _ => NETWORK.handle().clone(),
+        };
+        let binding = runtime.spawn(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
+        let listener = binding.await.unwrap().unwrap();
         let (address, controls) = (listener.local_addr().unwrap(), Arc::default());
         let mut _listener = JoinSet::new();
-        _listener.spawn(accept(listener, server, Arc::clone(&controls)));
+        let accepting = accept(listener, server, round_trip, Arc::clone(&controls));
+        _listener.spawn_on(accepting, &runtime);
         Self {
             address,
             controls,
@@ -96,25 +122,79 @@ impl Proxy {
     }
 }
 
-async fn accept(listener: TcpListener, server: SocketAddr, controls: Arc<Mutex<Controls>>) {
+async fn accept(
+    listener: TcpListener,
+    server: SocketAddr,
+    round_trip: Duration,
+    controls: Arc<Mutex<Controls>>,
+) {
     let mut relays = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         let (switch, mode) = watch::channel(Mode::Forward);
         controls.lock().unwrap().connections.push(switch);
-        relays.spawn(relay(client, server, mode, Arc::clone(&controls)));
+        let controls = Arc::clone(&controls);
+        relays.spawn(connect(client, server, round_trip, mode, controls));
     }
 }
 
-async fn relay(
-    mut client: TcpStream,
+async fn connect(
+    client: TcpStream,
     server: SocketAddr,
-    mut mode: watch::Receiver<Mode>,
+    round_trip: Duration,
+    mode: watch::Receiver<Mode>,
     controls: Arc<Mutex<Controls>>,
 ) -> io::Result<()> {
     let mut server = TcpStream::connect(server).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let (mut request, mut reply) = (vec![0; 1 << 16], vec![0; 1 << 16]);
+    if round_trip.is_zero() {
+        return relay(client, server, mode, controls).await;
+    }
+    let (near_end, far_end) = duplex(CHUNK_BYTES);
+    let ((requests, to_client), (replies, to_server)) = (split(far_end), server.split());
+    let (relayed, ..) = tokio::join!(
+        relay(client, near_end, mode, controls),
+        delay_line(requests, to_server, round_trip / 2),
+        delay_line(replies, to_client, round_trip / 2),
+    );
+    relayed
+}
+
+/// Passes each chunk on `delay` after it came, and goes on reading meanwhile.
+async fn delay_line(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    delay: Duration,
+) -> io::Result<()> {
+    let (line, mut in_transit) = mpsc::channel(CHUNKS_IN_TRANSIT);
+    let take = async move {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while let Ok(length @ 1..) = from.read(&mut buffer).await {
+            let chunk = (Instant::now() + delay, buffer[..length].to_vec());
+            line.send(chunk).await.map_err(io::Error::other)?;
+        }
+        Ok(())
+    };
+    let deliver = async {
+        while let Some((due, chunk)) = in_transit.recv().await {
+            if Instant::now() < due {
+                // Tokio's timer rounds up to a whole millisecond. A thread's is late by about 0.1 ms.
+                spawn_blocking(move || thread::sleep(due - Instant::now())).await?;
+            }
+            to.write_all(&chunk).await?;
+        }
+        to.shutdown().await
+    };
+    tokio::try_join!(take, deliver).map(drop)
+}
+
+async fn relay(
+    mut client: TcpStream,
+    mut server: impl AsyncRead + AsyncWrite + Unpin,
+    mut mode: watch::Receiver<Mode>,
+    controls: Arc<Mutex<Controls>>,
+) -> io::Result<()> {
+    let (mut request, mut reply) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
     loop {
         let current = *mode.borrow_and_update();
         if current == Mode::Close {
