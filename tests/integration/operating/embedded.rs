@@ -10,8 +10,11 @@ use std::{
 };
 
 use redis::{FromRedisValue, ToRedisArgs};
+use rustix::process::{Pid, kill_process};
 
 use crate::support::{requests::*, *};
+
+const CUT_SHORT: &str = "append-only file was cut short";
 
 /// A data folder, a temporary folder, and a `PATH` on which the Redis under test is the only one.
 struct Host(Scratch);
@@ -32,6 +35,24 @@ impl Host {
             .env("PATH", self.0.path())
             .env("TMPDIR", self.0.path())
             .flag("--data-dir", self.data())
+    }
+
+    /// The file that Redis appends each write to.
+    fn aof(&self) -> PathBuf {
+        self.data().join("appendonlydir/appendonly.aof.1.incr.aof")
+    }
+
+    fn aof_length(&self) -> u64 {
+        fs::metadata(self.aof()).unwrap().len()
+    }
+
+    fn cut_aof(&self, length: u64) {
+        let aof = fs::File::options().write(true).open(self.aof());
+        aof.unwrap().set_len(length).unwrap();
+    }
+
+    fn redis_log(&self) -> String {
+        fs::read_to_string(self.data().join("redis.log")).unwrap()
     }
 
     fn socket(&self) -> PathBuf {
@@ -60,6 +81,142 @@ async fn data_outlives_a_restart() {
     let second = host.launch().start().await;
 
     assert_eq!(second.client().ok(incr("visits")).await.value, 2);
+}
+
+#[tokio::test]
+async fn a_folder_that_the_first_release_wrote_opens_whole() {
+    // As 0.1.0 left them, on Redis 7.0, after an Incr and a Set.
+    let files: [(&str, &[u8]); 3] = [
+        (
+            "1.base.rdb",
+            b"REDIS0010\xfa\tredis-ver\x067.0.15\xfa\nredis-bits\xc0@\xfa\x05ctime\xc2\xc8\xa3;k\
+              \xfa\x08used-mem\xc2@`\r\x00\xfa\x08aof-base\xc0\x01\xff\x98\xa3\x1c&\xb92\xd6\xf1",
+        ),
+        (
+            "1.incr.aof",
+            b"*2\r\n$6\r\nSELECT\r\n$1\r\n0\r\n\
+              *3\r\n$6\r\nINCRBY\r\n$14\r\ndefault:visits\r\n$1\r\n7\r\n\
+              *3\r\n$3\r\nSET\r\n$12\r\ndefault:page\r\n$5\r\nhello\r\n",
+        ),
+        (
+            "manifest",
+            b"file appendonly.aof.1.base.rdb seq 1 type b\n\
+              file appendonly.aof.1.incr.aof seq 1 type i\n",
+        ),
+    ];
+    let host = Host::new();
+    let folder = host.data().join("appendonlydir");
+    fs::create_dir_all(&folder).unwrap();
+    for (name, contents) in files {
+        fs::write(folder.join(format!("appendonly.aof.{name}")), contents).unwrap();
+    }
+
+    let server = host.launch().start().await;
+
+    assert_eq!(server.client().ok(incr("visits")).await.value, 8);
+    assert_eq!(server.client().ok(inspect("page")).await.length, 5);
+    assert!(server.logged(CUT_SHORT).is_empty());
+}
+
+#[tokio::test]
+async fn a_full_disk_loses_no_acknowledged_write() {
+    let host = Host::new();
+    // With the signal ignored, a write past the limit fails as it does on a full disk.
+    let cramped = host.launch().after_shell("trap '' XFSZ && ulimit -f 16");
+    let first = cramped.flag("--redis-timeout", "5s").start().await;
+    let (client, key) = (first.client(), "k".repeat(500));
+
+    let mut acknowledged = 0;
+    while let Ok(reply) = client.call(incr(&key)).await {
+        acknowledged = reply.value;
+        assert!(acknowledged < 1000, "the disk never filled");
+    }
+    let ending = first.wait_for_log("the embedded Redis ended").await;
+    assert!(first.stop().await.success());
+    let second = host.launch().start().await;
+
+    assert!(acknowledged > 0);
+    assert_eq!(second.client().ok(get_int(&key)).await.value, acknowledged);
+    assert!(ending.to_string().contains("AOF write error"), "{ending}");
+}
+
+#[tokio::test]
+async fn a_file_that_was_cut_is_reported_with_what_it_lost() {
+    // Between two writes, where Redis itself notices nothing, and within one.
+    for torn_bytes in [0, 10] {
+        let host = Host::new();
+        let first = host.launch().start().await;
+        first.client().ok(incr("visits")).await;
+        let half = host.aof_length();
+        first.client().ok(incr("visits")).await;
+        first.stop().await;
+        let whole = host.aof_length();
+        host.cut_aof(half + torn_bytes);
+
+        let second = host.launch().start().await;
+
+        let loss = second.wait_for_log(CUT_SHORT).await;
+        assert_eq!(loss["kept_bytes"], half);
+        assert_eq!(loss["lost_bytes"], whole - half);
+        assert_eq!(second.client().ok(get_int("visits")).await.value, 1);
+        second.stop().await;
+        assert!(host.launch().start().await.logged(CUT_SHORT).is_empty());
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_file_that_was_cut_after_a_kill_is_reported_too() {
+    let host = Host::new();
+    let first = host.launch().start().await;
+    first.client().ok(set("page", &"v".repeat(1000))).await;
+    first.kill().await;
+    let half = host.aof_length() / 2;
+    host.cut_aof(half);
+
+    let second = host.launch().start().await;
+
+    let loss = second.wait_for_log(CUT_SHORT).await;
+    assert_eq!(
+        loss["lost_bytes"],
+        half - loss["kept_bytes"].as_u64().unwrap()
+    );
+    assert!(!second.client().ok(get("page")).await.found);
+}
+
+#[tokio::test]
+async fn the_log_of_a_crash_outlives_the_restart() {
+    let host = Host::new();
+    let server = host.launch().start().await;
+    server.client().ok(incr("visits")).await;
+    let info: redis::InfoDict = host.run("INFO").await.unwrap();
+    let pid = Pid::from_raw(info.get("process_id").unwrap()).unwrap();
+
+    kill_process(pid, Signal::ABORT).unwrap();
+
+    let ending = server.wait_for_log("the embedded Redis ended").await;
+    let count = eventually_some("Redis is back", async || {
+        server.client().call(get_int("visits")).await.ok()
+    })
+    .await;
+    assert_eq!(count.value, 1);
+    assert_eq!(
+        ending["log"],
+        host.data().join("redis.log").to_str().unwrap()
+    );
+    assert!(host.redis_log().contains("crashed by signal"));
+}
+
+#[tokio::test]
+async fn a_long_log_is_set_aside_at_the_next_start() {
+    let (host, long) = (Host::new(), "an old line\n".repeat(100_000));
+    fs::create_dir(host.data()).unwrap();
+    fs::write(host.data().join("redis.log"), &long).unwrap();
+
+    let _server = host.launch().start().await;
+
+    assert!(fs::read_to_string(host.data().join("redis.log.1")).unwrap() == long);
+    assert!(!host.redis_log().contains("an old line"));
 }
 
 #[tokio::test]
