@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::report::number;
+use crate::{report::number, row::Pair};
 
 const WIDTH: usize = 760;
 const LABELS_WIDTH: usize = 320;
@@ -10,28 +10,19 @@ const LONGEST_BAR: f64 = 350.0;
 const ROW_HEIGHT: usize = 22;
 const GROUP_GAP: usize = 12;
 
-pub struct Bar {
-    pub label: String,
-    pub rate: f64,
-    pub is_tallybox: bool,
-}
-
-/// All groups share one scale.
-pub fn draw(groups: &[Vec<Bar>]) -> String {
-    let rates = groups.iter().flatten().map(|bar| bar.rate);
-    let scale = LONGEST_BAR / rates.fold(1.0, f64::max);
-    let mut shapes = String::new();
-    let mut y = 44;
-    for group in groups {
-        for bar in group {
-            let length = (bar.rate * scale) as usize;
-            let color = if bar.is_tallybox {
-                "#0969da"
-            } else {
-                "#afb8c1"
-            };
-            let label = bar.label.replace('&', "&amp;").replace('<', "&lt;");
-            let (baseline, rate) = (y + 13, number(bar.rate));
+/// A bar for each row and one for its rival, each such pair on a scale of its own.
+pub fn draw(pairs: &[Pair]) -> String {
+    let (mut shapes, mut y) = (String::new(), 44);
+    for (row, _) in pairs {
+        let Some((rival, its_rate)) = &row.against else {
+            continue;
+        };
+        let scale = LONGEST_BAR / row.figure.max(*its_rate);
+        for (label, rate, color) in [
+            (&row.name, row.figure, "#0969da"),
+            (rival, *its_rate, "#afb8c1"),
+        ] {
+            let (length, baseline, rate) = ((rate * scale) as usize, y + 13, number(rate));
             let (label_x, rate_x) = (LABELS_WIDTH - 8, LABELS_WIDTH + length + 6);
             let _ = writeln!(
                 shapes,
@@ -46,7 +37,7 @@ pub fn draw(groups: &[Vec<Bar>]) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" viewBox="0 0 {WIDTH} {y}" font-family="sans-serif" font-size="13" fill="#1f2328">
 <rect width="100%" height="100%" rx="6" fill="#fff"/>
-<text x="{LABELS_WIDTH}" y="28" font-weight="bold">Unary calls a second</text>
+<text x="{LABELS_WIDTH}" y="28" font-weight="bold">Operations a second, with Tallybox in blue</text>
 {shapes}</svg>
 "##
     )

@@ -1,295 +1,232 @@
-//! Runs trials. Each measurement gets a new server, so that none inherits memory from another.
+//! Measures one server binary: starts it, loads it, and watches what that costs.
 
-use std::{collections::HashMap, fmt, net::SocketAddr, time::Duration};
-
-use anyhow::{Context, Result};
-
-use crate::{
-    load::{
-        Shape, clients,
-        grpc::Wire,
-        plain::{self, Protocol},
-        redis_benchmark::{self, RedisBenchmark},
-    },
-    options::{Options, Peer},
-    sample::{Meter, Sample},
-    servers::{
-        Baseline, Pid, Process, Redis, Setup, TOKEN, Tallybox, installed, start_webdis,
-        wait_until_listening,
-    },
-    store::Store,
-    work::Workload,
+use std::{
+    iter,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-#[derive(Clone, Copy)]
-pub enum Server<'a> {
-    Tallybox(Setup),
-    TallyboxOnCluster,
-    Baseline(Baseline),
-    Webdis,
-    Redis,
-    Peer(&'a Peer),
+use clap::{Args, builder::RangedU64ValueParser};
+use futures_util::future::join_all;
+use tokio::{task::spawn_blocking, time::sleep};
+use tonic::Code;
+
+use crate::{
+    harness::{
+        callers::Callers,
+        load::{Pace, Period, Tally},
+        shot::{Shot, unary},
+        site,
+        usage::Usage,
+        work,
+    },
+    support::{Backend, Deployment, Launch, Peer, Proxy, Redis, millis},
+};
+
+/// The usual load is this many calls in flight, over [`CONNECTIONS`].
+pub const IN_FLIGHT: usize = 256;
+pub const CONNECTIONS: usize = 4;
+
+#[derive(Args, Clone)]
+pub struct Settings {
+    /// The length of a measurement, after its warm-up; overload and its like take two or three
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
+    pub time: Duration,
+    /// How many keys small requests draw from; the largest data sets are five times this
+    #[arg(long, default_value_t = 200_000, value_parser = RangedU64ValueParser::<usize>::new().range(1000..))]
+    pub keys: usize,
+    /// A Limitador to compare with, which counts in Redis
+    ///
+    /// In the domain "bench", it must allow each value of the entry "user" 1,000,000,000 hits an hour.
+    #[arg(long, value_name = "ADDRESS")]
+    pub limitador: Option<SocketAddr>,
+    /// An envoyproxy/ratelimit to compare with, set up likewise
+    #[arg(long, value_name = "ADDRESS")]
+    pub envoy_ratelimit: Option<SocketAddr>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Route {
-    Unary,
-    /// With this many operations in a message.
-    Batch(usize),
-    Pipeline(usize),
-    Transaction(usize),
-    Envoy,
-    RustClient,
-    /// With its pipelining off.
-    UnaryRustClient,
-    GeneratedClient,
-    Http,
-    Resp,
-    RedisBenchmark,
+pub struct Lab {
+    binary: PathBuf,
+    pub settings: Settings,
 }
 
-/// One thing to measure. Trials that display alike are measured once.
-#[derive(Clone, Copy)]
-pub struct Trial<'a> {
-    pub workload: Workload,
-    pub server: Server<'a>,
-    pub route: Route,
-    pub shape: Shape,
-    /// Takes half the time, being one of very many.
-    pub is_brief: bool,
-}
-
-impl<'a> Trial<'a> {
-    /// Unary calls to a plain Tallybox, in the default shape.
-    pub fn of(workload: Workload) -> Self {
+impl Lab {
+    pub fn new(binary: &Path, settings: &Settings) -> Self {
         Self {
-            workload,
-            server: Server::Tallybox(Setup::Plain),
-            route: Route::Unary,
-            shape: Shape::DEFAULT,
-            is_brief: false,
+            binary: binary.to_owned(),
+            settings: settings.clone(),
         }
     }
 
-    pub fn on(self, server: Server<'a>) -> Self {
-        Self { server, ..self }
+    pub fn period(&self) -> Period {
+        Period::of(self.settings.time)
     }
 
-    pub fn by(self, route: Route) -> Self {
-        Self { route, ..self }
+    /// The numbers of the keys, in the order of use.
+    pub fn keys(&self) -> impl Iterator<Item = usize> + use<> {
+        work::evenly(self.settings.keys)
     }
 
-    pub fn shaped(self, shape: Shape) -> Self {
-        Self { shape, ..self }
+    pub fn launch(&self) -> Launch {
+        site::launch(&self.binary)
     }
 
-    pub fn brief(mut self) -> Self {
-        self.is_brief = true;
-        self
+    /// A new server on a new Redis.
+    pub async fn deploy(&self) -> Deployment {
+        self.deploy_with(self.launch()).await
     }
 
-    /// The program that it needs and this machine lacks.
-    pub fn missing_program(&self) -> Option<&'static str> {
-        match self.route {
-            Route::Http if installed(&["webdis"]).is_none() => Some("webdis"),
-            Route::RedisBenchmark if redis_benchmark::program().is_none() => {
-                Some("redis-benchmark")
-            }
-            _ => None,
-        }
+    pub async fn deploy_with(&self, launch: Launch) -> Deployment {
+        Deployment::start(Backend::standalone(&[]).await, launch).await
+    }
+
+    pub async fn has_flag(&self, flag: &str) -> bool {
+        self.launch().arg("--help").run().await.1.contains(flag)
+    }
+
+    pub async fn has_rpc(&self, method: &str) -> bool {
+        let deployment = self.deploy().await;
+        let peer = Peer::connect(deployment.server.address()).await;
+        let outcome = peer.call(method, &[], &()).await;
+        !outcome.is_err_and(|status| status.code() == Code::Unimplemented)
+    }
+
+    /// The usual load.
+    pub async fn saturate(&self, deployment: &Deployment, shots: &[Shot]) -> Sample {
+        self.saturate_with(deployment, shots, IN_FLIGHT).await
+    }
+
+    pub async fn saturate_with(
+        &self,
+        deployment: &Deployment,
+        shots: &[Shot],
+        in_flight: usize,
+    ) -> Sample {
+        let callers = Callers::of(deployment, CONNECTIONS).await;
+        let load = callers.send(shots, Pace::InFlight(in_flight), self.period());
+        let sample = Sample::of(deployment, self.period(), load).await;
+        // A server may shed a closed loop too. What it refuses is not counted in the rate.
+        sample.tally.assert_no_failure_but(&["OVERLOADED"]);
+        sample
+    }
+
+    /// The rate of unary Incr. Redis must have counted each acknowledged call exactly once.
+    pub async fn increments(&self, deployment: &Deployment) -> f64 {
+        const TAKE_SUM: &str = "local sum = 0
+            for _, key in ipairs(redis.call('KEYS', ARGV[1])) do
+              sum = sum + redis.call('GETDEL', key)
+            end
+            return sum";
+        let shots = unary(self.keys().map(work::count));
+        let tally = self.saturate(deployment, &shots).await.tally;
+        let take_sum = ("EVAL", TAKE_SUM, 0, deployment.stored("count:*"));
+        let counted: usize = deployment.backend.nodes[0].run(take_sum).await;
+        assert_eq!(counted, tally.acknowledged, "increments in Redis");
+        tally.rate()
     }
 }
 
-/// The median sample of each trial, in the order of measuring.
-pub struct Results(pub Vec<(String, Sample)>);
+/// What a load achieved, and how many cores each party kept busy meanwhile.
+pub struct Sample {
+    pub tally: Tally,
+    pub cores: Cores,
+}
 
-impl Results {
-    pub fn of(&self, trial: &Trial) -> Sample {
-        let name = trial.to_string();
-        let found = self.0.iter().find(|(measured, _)| *measured == name);
-        found.expect("the trial was measured").1
+impl Sample {
+    pub async fn of(
+        deployment: &Deployment,
+        period: Period,
+        load: impl Future<Output = Tally>,
+    ) -> Self {
+        let (cores, tally) = tokio::join!(Cores::during(deployment, period).await, load);
+        Self { tally, cores }
+    }
+
+    pub fn rate(&self) -> f64 {
+        self.tally.rate()
+    }
+
+    pub fn server_micros(&self) -> f64 {
+        self.cores.server * 1e6 / self.rate()
+    }
+
+    pub fn redis_micros(&self) -> f64 {
+        self.cores.redis * 1e6 / self.rate()
     }
 }
 
-pub struct Lab<'a> {
-    options: &'a Options,
-    standalone: Store,
-    cluster: Option<Store>,
+pub struct Cores {
+    pub load: f64,
+    pub server: f64,
+    pub redis: f64,
 }
 
-impl<'a> Lab<'a> {
-    pub async fn open(options: &'a Options, redis_port: Option<u16>) -> Result<Self> {
-        Ok(Self {
-            options,
-            standalone: Store::open(options, Redis::standalone(redis_port).await?).await?,
-            cluster: None,
-        })
-    }
-
-    /// Runs all trials once in each round, so that a slow spell of the machine hits them alike.
-    pub async fn measure(&mut self, trials: &[Trial<'_>], rounds: usize) -> Result<Results> {
-        let mut samples = HashMap::<_, Vec<_>>::new();
-        let mut distinct = trials.to_vec();
-        distinct.retain(|trial| samples.insert(trial.to_string(), Vec::new()).is_none());
-        for round in 1..=rounds {
-            for trial in &distinct {
-                let name = trial.to_string();
-                eprintln!("round {round} of {rounds}: {name}");
-                let sample = self.run(trial).await.context(name.clone())?;
-                samples.entry(name).or_default().push(sample);
-            }
-        }
-        let names = distinct.iter().map(Trial::to_string);
-        let medians = names.map(|name| (name.clone(), Sample::median(&samples[&name])));
-        Ok(Results(medians.collect()))
-    }
-
-    /// Checks the final counts.
-    pub async fn close(self) -> Result<()> {
-        for store in self.cluster.iter().chain([&self.standalone]) {
-            store.audit().await?;
-        }
-        Ok(())
-    }
-
-    async fn run(&mut self, trial: &Trial<'_>) -> Result<Sample> {
-        let options = self.options;
-        let store = match (trial.server, &mut self.cluster) {
-            (Server::TallyboxOnCluster, Some(cluster)) => cluster,
-            (Server::TallyboxOnCluster, none) => {
-                none.insert(Store::open(options, Redis::cluster().await?).await?)
-            }
-            _ => &mut self.standalone,
+impl Cores {
+    /// Finds the processes. The period begins when the future that this returns is first polled.
+    pub async fn during(deployment: &Deployment, period: Period) -> impl Future<Output = Self> {
+        let nodes = join_all(deployment.backend.nodes.iter().map(Usage::of_redis)).await;
+        let server = Usage::of_server(&deployment.server);
+        let seconds = move || {
+            let redis = nodes.iter().map(|node| node.cpu_seconds()).sum();
+            [Usage::own().cpu_seconds(), server.cpu_seconds(), redis]
         };
-        store.fill(trial.workload).await?;
-
-        let server = Running::start(trial.server, options, &store.redis).await?;
-        let (address, pid) = server.location();
-        let meter = Meter::new(pid, store.redis.pids())?;
-        let duration = options.duration / if trial.is_brief { 2 } else { 1 };
-        let (sample, operations) = send(trial, address, &meter, duration).await?;
-        match server {
-            Running::Tallybox(tallybox) => tallybox.finish().await?,
-            Running::Other(_) => {}
-            // A peer keeps its counts in a form of its own.
-            Running::Already(..) => return Ok(sample),
-        }
-        store.record(trial.workload, operations);
-        Ok(sample)
-    }
-}
-
-enum Running {
-    Tallybox(Tallybox),
-    Other(Process),
-    Already(SocketAddr, Option<Pid>),
-}
-
-impl Running {
-    async fn start(server: Server<'_>, options: &Options, redis: &Redis) -> Result<Self> {
-        let tallybox = |setup| Tallybox::start(options, redis, setup);
-        Ok(match server {
-            Server::Tallybox(setup) => Self::Tallybox(tallybox(setup).await?),
-            Server::TallyboxOnCluster => Self::Tallybox(tallybox(Setup::Plain).await?),
-            Server::Baseline(baseline) => Self::Other(baseline.start(redis).await?),
-            Server::Webdis => Self::Other(start_webdis(redis).await?),
-            Server::Redis => Self::Already(redis.address(), None),
-            Server::Peer(peer) => {
-                wait_until_listening(peer.address).await?;
-                Self::Already(peer.address, peer.pid.map(Pid))
+        async move {
+            sleep(period.warm_up).await;
+            let (before, start) = (seconds(), Instant::now());
+            sleep(period.measured).await;
+            let (after, elapsed) = (seconds(), start.elapsed().as_secs_f64());
+            let [load, server, redis] = [0, 1, 2].map(|at| (after[at] - before[at]) / elapsed);
+            Self {
+                load,
+                server,
+                redis,
             }
-        })
-    }
-
-    fn location(&self) -> (SocketAddr, Option<Pid>) {
-        match self {
-            Self::Tallybox(Tallybox { process, .. }) | Self::Other(process) => {
-                (process.address, Some(process.pid()))
-            }
-            Self::Already(address, pid) => (*address, *pid),
         }
     }
 }
 
-async fn send(
-    trial: &Trial<'_>,
-    address: SocketAddr,
-    meter: &Meter,
-    time: Duration,
-) -> Result<(Sample, usize)> {
-    let (work, shape) = (trial.workload, trial.shape);
-    let token = matches!(trial.server, Server::Tallybox(Setup::Tokens)).then_some(TOKEN);
-    let wire = async || Wire::open(&[address], token, shape).await;
-    let gets = |protocol| plain::gets(address, protocol, work, shape);
-    match trial.route {
-        Route::Unary => meter.run(wire().await?.unary(work), time).await,
-        Route::Batch(n) => meter.run(wire().await?.batch(work, n), time).await,
-        Route::Pipeline(n) => meter.run(wire().await?.pipeline(work, n)?, time).await,
-        Route::Transaction(n) => meter.run(wire().await?.transaction(work, n), time).await,
-        Route::Envoy => meter.run(wire().await?.envoy(work), time).await,
-        Route::Http => meter.run(gets(Protocol::Http).await?, time).await,
-        Route::Resp => meter.run(gets(Protocol::Resp).await?, time).await,
-        Route::RustClient | Route::UnaryRustClient => {
-            let pipelining = trial.route == Route::RustClient;
-            let load = clients::rust(address, work, shape, pipelining).await?;
-            meter.run(load, time).await
+/// The longest that another client waits for Redis while `work` runs, in milliseconds.
+pub async fn longest_hold<T>(redis: &Redis, work: impl Future<Output = T>) -> (f64, T) {
+    let mut ping = pinger(redis.address());
+    // The pings end when `working` is dropped, be it by a panic.
+    let working = Arc::new(());
+    let watched = Arc::downgrade(&working);
+    let pinging = spawn_blocking(move || {
+        let mut longest = 0.0_f64;
+        while watched.strong_count() > 0 {
+            longest = longest.max(ping());
+            std::thread::sleep(millis(1));
         }
-        Route::GeneratedClient => {
-            let load = clients::generated(address, work, shape).await?;
-            meter.run(load, time).await
-        }
-        Route::RedisBenchmark => {
-            let load = RedisBenchmark::new(address, work, shape);
-            meter.run(load, time).await
-        }
-    }
+        longest
+    });
+    let outcome = work.await;
+    drop(working);
+    (pinging.await.unwrap(), outcome)
 }
 
-impl fmt::Display for Server<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tallybox(Setup::Plain | Setup::EnvoyLimits) => "Tallybox",
-            Self::Tallybox(Setup::Tokens) => "Tallybox with tokens",
-            Self::Tallybox(Setup::TwoWorkers) => "Tallybox with two workers",
-            Self::Tallybox(Setup::Tracing { percent }) => {
-                return write!(f, "Tallybox tracing {percent}%");
-            }
-            Self::TallyboxOnCluster => "Tallybox on a cluster",
-            Self::Baseline(Baseline::Textbook) => "textbook baseline",
-            Self::Baseline(Baseline::Empty) => "empty tonic handler",
-            Self::Webdis => "Webdis",
-            Self::Redis => "Redis",
-            Self::Peer(peer) => &peer.name,
-        })
-    }
+/// A delay line is a little late, so its round trip is measured.
+pub fn round_trip_ms(proxy: &Proxy) -> f64 {
+    median(
+        iter::repeat_with(pinger(proxy.address()))
+            .take(41)
+            .collect(),
+    )
 }
 
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Batch(size) => return write!(f, "Batch of {size}"),
-            Self::Pipeline(size) => return write!(f, "Pipeline of {size}"),
-            Self::Transaction(size) => return write!(f, "Transaction of {size}"),
-            Self::Unary | Self::Envoy => "unary",
-            Self::RustClient => "Rust client",
-            Self::UnaryRustClient => "Rust client on unary calls",
-            Self::GeneratedClient => "generated client",
-            Self::Http => "HTTP",
-            Self::Resp => "direct",
-            Self::RedisBenchmark => "redis-benchmark",
-        })
-    }
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
-impl fmt::Display for Trial<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}, {}", self.server, self.workload, self.route)?;
-        match self.shape {
-            Shape::DEFAULT => Ok(()),
-            Shape {
-                rate: Some(rate), ..
-            } => write!(f, ", open loop at {rate}/s"),
-            shape => write!(f, ", {}×{}", shape.connections, shape.streams),
-        }
+/// Sends a PING each time that it is called, and gives the milliseconds that it took.
+fn pinger(address: SocketAddr) -> impl FnMut() -> f64 {
+    let client = redis::Client::open(format!("redis://{address}")).unwrap();
+    let mut connection = client.get_connection().unwrap();
+    move || {
+        let start = Instant::now();
+        redis::cmd("PING").exec(&mut connection).unwrap();
+        start.elapsed().as_secs_f64() * 1e3
     }
 }

@@ -1,40 +1,82 @@
 //! Markdown for the docs.
 
-use std::{ffi::OsStr, fmt, fs, process::Command, thread};
-
-use anyhow::Result;
+use std::{fs, path::Path, process::Command, thread};
 
 use crate::{
-    options::Options,
-    sample::{Figure, Sample},
-    servers::Redis,
+    row::{Pair, Row, Target},
+    support::Redis,
 };
 
-/// Prints nothing if there are no rows, as when a filter has left none.
-pub fn table(title: &str, columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.join(" | ")).collect();
-    if rows.is_empty() {
-        return;
+/// The hardware and the versions.
+pub fn preamble(binary: &Path, baseline: Option<&Path>) {
+    let cpus = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let model = cpus.lines().find(|line| line.starts_with("model name"));
+    let model = model.and_then(|line| line.split(": ").nth(1));
+    println!(
+        "{} cores of {}, shared by the load, the server and Redis.",
+        thread::available_parallelism().unwrap(),
+        model.unwrap_or(std::env::consts::ARCH),
+    );
+    println!("{} on {}.", version(binary), version(&Redis::binary()));
+    if let Some(baseline) = baseline {
+        println!("The baseline is {}.", version(baseline));
     }
-    println!("\n### {title}\n\n| {} |", columns.join(" | "));
-    println!("|{}", "---|".repeat(columns.len()));
-    rows.iter().for_each(|row| println!("| {row} |"));
+    if cfg!(debug_assertions) {
+        println!("**This is a debug build: its figures mean nothing.**");
+    }
 }
 
-pub fn samples(title: &str, samples: &[(String, Sample)]) {
-    use Figure::*;
-    let figures = [Rate, P50, P99, P999, ServerCpu, RedisCpu, PeakMemory];
-    let columns = [&["Measurement"], &figures.map(Figure::name)[..]].concat();
-    let row = |(name, sample): &(String, Sample)| {
-        let cells = figures.map(|figure| number(sample[figure]));
-        [name.clone()].into_iter().chain(cells).collect()
-    };
-    table(title, &columns, samples.iter().map(row));
+fn version(program: &Path) -> String {
+    let output = Command::new(program).arg("--version").output();
+    let output = output.unwrap_or_else(|error| panic!("cannot run {program:?}: {error}"));
+    let text = String::from_utf8_lossy(&output.stdout);
+    Vec::from_iter(text.split_whitespace().take(3)).join(" ")
+}
+
+pub fn table(pairs: &[Pair]) {
+    if pairs.is_empty() {
+        return println!("No rows: this server does not support them.");
+    }
+    println!("| Row | Figure | Against | Result | Target | | Baseline | Notes |");
+    println!("|{}", "---|".repeat(8));
+    for (row, baseline) in pairs {
+        let against = row.against.as_ref();
+        let against = against.map(|(name, value)| format!("{name}: {}", number(*value)));
+        let target = row.target.map(|target| match target {
+            Target::AtLeast(bound) => format!("≥ {bound}"),
+            Target::AtMost(bound) => format!("≤ {bound}"),
+        });
+        let verdict = row
+            .is_met()
+            .map(|is_met| if is_met { "met" } else { "**short**" });
+        let cells = [
+            row.name.clone(),
+            format!("{} {}", number(row.figure), row.unit),
+            against.unwrap_or_default(),
+            number(row.result()),
+            target.unwrap_or_default(),
+            verdict.unwrap_or_default().to_owned(),
+            baseline.map(in_brief).unwrap_or_default(),
+            row.notes.join("; "),
+        ];
+        println!("| {} |", cells.join(" | "));
+    }
+}
+
+/// The figure, and the ratio if there is one.
+fn in_brief(row: &Row) -> String {
+    match row.against {
+        Some(_) if row.result().is_finite() => {
+            format!("{} ({})", number(row.figure), number(row.result()))
+        }
+        _ => number(row.figure),
+    }
 }
 
 /// Three significant digits, and commas between thousands.
 pub fn number(value: f64) -> String {
     match value {
+        ..1.0 => format!("{value:.3}"),
         ..10.0 => format!("{value:.2}"),
         ..100.0 => format!("{value:.1}"),
         ..f64::INFINITY => {
@@ -47,73 +89,4 @@ pub fn number(value: f64) -> String {
         }
         _ => "–".to_owned(),
     }
-}
-
-#[derive(Clone, Copy)]
-pub enum Target {
-    AtLeast(f64),
-    AtMost(f64),
-}
-
-impl Target {
-    pub fn is_met(self, value: f64) -> bool {
-        match self {
-            Self::AtLeast(bound) => value >= bound,
-            Self::AtMost(bound) => value <= bound,
-        }
-    }
-
-    /// The last three cells of a row: the value, the target and the verdict.
-    pub fn judge(self, value: f64) -> [String; 3] {
-        [number(value), self.to_string(), verdict(self.is_met(value))]
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::AtLeast(bound) => write!(f, "≥ {bound}"),
-            Self::AtMost(bound) => write!(f, "≤ {bound}"),
-        }
-    }
-}
-
-pub fn verdict(is_met: bool) -> String {
-    if is_met { "met" } else { "**short**" }.to_owned()
-}
-
-/// The hardware, the versions and the settings.
-pub fn preamble(options: &Options) -> Result<()> {
-    let cpus = fs::read_to_string("/proc/cpuinfo")?;
-    let model = cpus.lines().find(|line| line.starts_with("model name"));
-    let model = model.and_then(|line| line.split(": ").nth(1));
-    println!(
-        "{} cores of {}, shared by the load, the server and Redis. Linux {}.",
-        thread::available_parallelism()?,
-        model.unwrap_or(std::env::consts::ARCH),
-        fs::read_to_string("/proc/sys/kernel/osrelease")?.trim(),
-    );
-    println!(
-        "{}; {}; {}.",
-        version(&options.binary, 2)?,
-        version(Redis::program()?, 3)?,
-        version("rustc", 2).unwrap_or_else(|_| "rustc unknown".into()),
-    );
-    println!(
-        "Unless a row says otherwise: 4 connections of 64 streams (4×64), 100-byte values, {} keys.",
-        number(options.keys as f64),
-    );
-    if !options.server_arg.is_empty() {
-        println!("Server arguments: `{}`.", options.server_arg.join(" "));
-    }
-    if cfg!(debug_assertions) {
-        println!("**This is a debug build: its figures mean nothing.**");
-    }
-    Ok(())
-}
-
-/// The first `words` that a program says of its version.
-fn version(program: impl AsRef<OsStr>, words: usize) -> Result<String> {
-    let output = String::from_utf8(Command::new(program).arg("--version").output()?.stdout)?;
-    Ok(Vec::from_iter(output.split_whitespace().take(words)).join(" "))
 }

@@ -1,6 +1,6 @@
 //! Ways to take a server down.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use tallybox::pb;
@@ -8,16 +8,40 @@ use tokio::time::sleep;
 
 use crate::{
     bystander::Bystander,
-    load::{Shot, capacity, connect, offer},
-    support::{requests::*, *},
+    harness::{
+        callers::{Callers, prepare},
+        http2::DEADLINE_EXCEEDED,
+        load::{Pace, Period},
+        shot::{Shot, unary},
+        work::{MIXED_KEYS, mixed_size, mixed_traffic, write},
+    },
+    support::{peer::Answer, requests::*, *},
 };
+
+const STEADY: Pace = Pace::PerSecond(5000.0);
+pub const DEADLINE: Option<Duration> = Some(millis(250));
+
+/// Connections whose answers stay unread until they are asked for.
+async fn connect(deployment: &Deployment, count: usize) -> Vec<Peer> {
+    let (address, mut peers) = (deployment.server.address(), Vec::new());
+    for _ in 0..count {
+        peers.push(Peer::connect(address).await);
+    }
+    peers
+}
+
+fn fire(peer: &Peer, shot: &Shot) -> Answer {
+    let method = shot.uri.path().trim_start_matches('/');
+    peer.send(method, &[], shot.frame.clone())
+        .expect("the server keeps the connection")
+}
 
 pub async fn idle_connections(deployment: &Deployment) {
     let mut peers = Vec::new();
     for _ in 0..100 {
         let more = connect(deployment, 100).await;
-        let shot = Shot::new("Get", &get("k"));
-        try_join_all(more.iter().map(|peer| shot.fire(peer).outcome()))
+        let shot = Shot::unchecked("Get", &get("k"));
+        try_join_all(more.iter().map(|peer| fire(peer, &shot).outcome()))
             .await
             .unwrap();
         peers.extend(more);
@@ -43,19 +67,19 @@ pub async fn calls_in_flight(deployment: &Deployment) {
             &client.ok(patient_lease(&key)).await.lease,
             "loaded",
         ));
-        waits.push(Shot::new("GetOrLease", &patient_lease(&key)));
+        waits.push(Shot::unchecked("GetOrLease", &patient_lease(&key)));
     }
-    let fire = |shots: &[Shot], count| -> Vec<_> {
+    let volley = |shots: &[Shot], count| -> Vec<_> {
         let pairs = shots.iter().cycle().zip(peers.iter().cycle());
         pairs
             .take(count)
-            .map(|(shot, peer)| shot.fire(peer))
+            .map(|(shot, peer)| fire(peer, shot))
             .collect()
     };
 
-    let waiters = fire(&waits, WAITERS);
-    let _subscribers = fire(
-        &[Shot::new("Subscribe", &subscribe(&["news"], &[]))],
+    let waiters = volley(&waits, WAITERS);
+    let _subscribers = volley(
+        &[Shot::unchecked("Subscribe", &subscribe(&["news"], &[]))],
         SUBSCRIBERS,
     );
     deployment.wait_for_gauge("tallybox_waiters", WAITERS).await;
@@ -79,43 +103,74 @@ pub async fn calls_in_flight(deployment: &Deployment) {
     );
 }
 
+/// Reads, misses and writes of mixed sizes, well within capacity, which must all be in time.
+pub async fn steady_mix(deployment: &Deployment, time: Duration) {
+    let shots = mixed_shots(deployment).await;
+    let callers = Callers::of(deployment, 16).await.with_deadline(DEADLINE);
+
+    let tally = callers.send(&shots, STEADY, Period::of(time)).await;
+
+    let [median, p99] = [0.5, 0.99].map(|quantile| tally.latency_ms(quantile));
+    println!("  {tally}; median {median:.1} ms, p99 {p99:.1} ms");
+    tally.assert_no_failure_but(&[]);
+}
+
+async fn mixed_shots(deployment: &Deployment) -> Vec<Shot> {
+    prepare(deployment, (0..MIXED_KEYS).map(|n| write(n, mixed_size(n)))).await;
+    unary(mixed_traffic())
+}
+
 /// Each call is a batch of scripts, so that one core can offer ten times what Redis can run.
-pub async fn overload(deployment: &Deployment) {
+pub async fn overload(deployment: &Deployment, time: Duration, deadline: Option<Duration>) {
     let limit = rule(pb::Algorithm::SlidingWindow, 1_000_000, secs(1));
     let charges = (0..50).map(|user| rate_limit(&format!("user{user}"), &[&limit]).operation());
-    let shots = [Shot::new(
+    let shots = [Shot::unchecked(
         "Batch",
         &pb::BatchRequest {
             operations: charges.collect(),
         },
     )];
-    let peers = connect(deployment, 16).await;
-    let served = capacity(&peers, &shots[0], secs(5)).await;
+    let callers = Callers::of(deployment, 16).await;
+    let capacity = callers.send(&shots, Pace::InFlight(16), Period::of(time / 6));
+    let served = capacity.await.rate();
 
-    let outcomes = offer(&peers, &shots, served * 10.0, secs(30)).await;
+    let (callers, flood) = (
+        callers.with_deadline(deadline),
+        Pace::PerSecond(served * 10.0),
+    );
+    let tally = callers.send(&shots, flood, Period::of(time)).await;
 
-    println!("  can serve {served:.0} batches a second; offered ten times that: {outcomes}");
+    let (offered, answered, slowest) = (tally.offered(), tally.rate(), tally.latency_ms(1.0));
+    println!(
+        "  can serve {served:.0} batches a second; offered {offered:.0}, it answered {answered:.0}"
+    );
+    println!("  {tally}; the slowest answer took {slowest:.0} ms");
     let failed = deployment
         .server
         .metric("tallybox_errors_total", &[("reason", "OUTCOME_UNKNOWN")])
         .await;
     println!("  operations of unknown outcome: {}", failed as u64);
-    outcomes.assert_only(&["OK", "OVERLOADED"]);
+    tally.assert_no_failure_but(&["OVERLOADED", DEADLINE_EXCEEDED]);
 }
 
-pub async fn redis_paused(deployment: &Deployment, bystander: &Bystander) {
+pub async fn redis_paused(
+    deployment: &Deployment,
+    bystander: &Bystander,
+    time: Duration,
+    deadline: Option<Duration>,
+) {
     let (client, redis) = (deployment.client(), &deployment.backend.nodes[0]);
-    let peers = connect(deployment, 16).await;
-    let shots = [
-        Shot::new("Get", &get("k")),
-        Shot::new("Set", &set("k", &"v".repeat(1000))),
-        Shot::new("Incr", &incr("n")),
-    ];
+    let shots = mixed_shots(deployment).await;
+    let callers = Callers::of(deployment, 16).await.with_deadline(deadline);
+    let period = Period {
+        warm_up: time / 6,
+        measured: time * 7 / 6,
+    };
     let pause = async {
-        sleep(secs(5)).await;
+        sleep(period.warm_up).await;
         bystander.set_redis_away(true);
         redis.pause();
-        sleep(secs(30)).await;
+        sleep(time).await;
         redis.resume();
         let resumed = Instant::now();
         eventually("calls succeed again", async || {
@@ -126,10 +181,16 @@ pub async fn redis_paused(deployment: &Deployment, bystander: &Bystander) {
         resumed.elapsed()
     };
 
-    let (outcomes, recovery) = tokio::join!(offer(&peers, &shots, 5_000.0, secs(40)), pause);
+    let (tally, recovery) = tokio::join!(callers.send(&shots, STEADY, period), pause);
 
-    println!("  5000 calls a second: {outcomes}; served again {recovery:.0?} after the pause");
-    outcomes.assert_only(&["OK", "REDIS_UNAVAILABLE", "OUTCOME_UNKNOWN", "OVERLOADED"]);
+    println!("  {tally}; served again {recovery:.0?} after the pause");
+    let unserved = [
+        "REDIS_UNAVAILABLE",
+        "OUTCOME_UNKNOWN",
+        "OVERLOADED",
+        DEADLINE_EXCEEDED,
+    ];
+    tally.assert_no_failure_but(&unserved);
 }
 
 /// One peer asks in separate calls, and another on a Pipeline.
@@ -146,8 +207,8 @@ pub async fn unread_replies(deployment: &Deployment) {
     });
     let asked = Instant::now();
 
-    let shot = Shot::new("Get", &get("large"));
-    let _unread: Vec<_> = (0..VALUES).map(|_| shot.fire(&peers[0])).collect();
+    let shot = Shot::unchecked("Get", &get("large"));
+    let _unread: Vec<_> = (0..VALUES).map(|_| fire(&peers[0], &shot)).collect();
     let _unread_stream = peers[1]
         .send("Pipeline", &[], message.repeat(VALUES).into())
         .unwrap();

@@ -9,12 +9,16 @@ use tallybox::pb;
 use tokio::time::sleep;
 
 use crate::{
-    load::{Outcomes, Shot, connect, offer},
-    memory,
+    harness::{
+        callers::Callers,
+        load::{Pace, Period, Tally},
+        shot::Shot,
+        usage::Usage,
+    },
     support::{requests::*, *},
 };
 
-const CALLS_A_SECOND: f64 = 1_000.0;
+const PACE: Pace = Pace::PerSecond(1_000.0);
 
 /// What the allocator may keep in hand, in MiB. A leak of 16 bytes a call would pass it.
 const MEMORY_SLACK: u64 = 8;
@@ -30,9 +34,9 @@ struct Holdings {
 
 pub async fn run(deployment: &Deployment, length: Duration) {
     let (_, early) = load_then_rest(deployment, length / 10).await;
-    let (outcomes, late) = load_then_rest(deployment, length * 9 / 10).await;
+    let (tally, late) = load_then_rest(deployment, length * 9 / 10).await;
 
-    println!("  {outcomes}\n  early: {early:?}\n  late:  {late:?}");
+    println!("  {tally}\n  early: {early:?}\n  late:  {late:?}");
     assert!(late.memory_mib <= early.memory_mib + MEMORY_SLACK);
     assert!(late.tasks <= early.tasks && late.open_files <= early.open_files);
     assert!(
@@ -40,16 +44,17 @@ pub async fn run(deployment: &Deployment, length: Duration) {
     );
 }
 
-async fn load_then_rest(deployment: &Deployment, time: Duration) -> (Outcomes, Holdings) {
-    let (peers, shots) = (connect(deployment, 7).await, mix());
-    let (outcomes, ()) = tokio::join!(
-        offer(&peers, &shots, CALLS_A_SECOND, time),
-        churn(deployment, time)
-    );
-    outcomes.assert_only(&["OK", "INVALID_FIELD"]);
-    drop(peers);
+async fn load_then_rest(deployment: &Deployment, time: Duration) -> (Tally, Holdings) {
+    let (callers, shots) = (Callers::of(deployment, 7).await, mix());
+    let period = Period {
+        warm_up: Duration::ZERO,
+        measured: time,
+    };
+    let (tally, ()) = tokio::join!(callers.send(&shots, PACE, period), churn(deployment, time));
+    tally.assert_no_failure_but(&["INVALID_FIELD"]);
+    drop(callers);
     sleep(secs(3)).await;
-    (outcomes, holdings(&deployment.server).await)
+    (tally, holdings(&deployment.server).await)
 }
 
 fn mix() -> Vec<Shot> {
@@ -61,28 +66,28 @@ fn mix() -> Vec<Shot> {
     ];
     let bucket = rule(pb::Algorithm::TokenBucket, 10, secs(1));
     vec![
-        Shot::new("Set", &set("small", "value")),
-        Shot::new("Set", &set("large", &"v".repeat(20_000))),
-        Shot::new("Get", &get("small")),
-        Shot::new("Get", &get("large")),
-        Shot::new("Get", &get("")),
-        Shot::new("IncrFixedWindow", &incr_window("window", secs(1))),
-        Shot::new("RateLimit", &rate_limit("user", &[&bucket])),
-        Shot::new("Scan", &scan("user")),
-        Shot::new(
+        Shot::unchecked("Set", &set("small", "value")),
+        Shot::unchecked("Set", &set("large", &"v".repeat(20_000))),
+        Shot::unchecked("Get", &get("small")),
+        Shot::unchecked("Get", &get("large")),
+        Shot::unchecked("Get", &get("")),
+        Shot::unchecked("IncrFixedWindow", &incr_window("window", secs(1))),
+        Shot::unchecked("RateLimit", &rate_limit("user", &[&bucket])),
+        Shot::unchecked("Scan", &scan("user")),
+        Shot::unchecked(
             "Batch",
             &pb::BatchRequest {
                 operations: batch.clone(),
             },
         ),
-        Shot::new(
+        Shot::unchecked(
             "Pipeline",
             &pb::PipelineRequest {
                 operations: batch.clone(),
                 ..Default::default()
             },
         ),
-        Shot::new(
+        Shot::unchecked(
             "Transaction",
             &pb::TransactionRequest {
                 guards: Vec::new(),
@@ -112,7 +117,7 @@ async fn holdings(server: &Tallybox) -> Holdings {
     let gauge = async |name| least(async || server.metric(name, &[]).await as u64).await;
     let files = format!("/proc/{}/fd", server.child.pid());
     Holdings {
-        memory_mib: memory::resident(server),
+        memory_mib: Usage::of_server(server).resident_mib() as u64,
         tasks: gauge("tallybox_tasks").await,
         connections: gauge("tallybox_connections").await,
         redis_connections: gauge("tallybox_redis_connections").await,
