@@ -13,7 +13,7 @@
 
 use redis::Value;
 
-use crate::command::{Command, ITEM_OVERHEAD, Script, Verb, Yields};
+use crate::command::{Command, ITEM_OVERHEAD, Yields};
 
 /// Room for a value much larger than the last ones, at no cost to a small one.
 const SMALLEST_ALLOWANCE: usize = 4 << 10;
@@ -89,7 +89,7 @@ impl Sizing {
             (Yields::Nothing, _) => Form::AsItIs,
             (Yields::Rationed, _) => Form::Within(room),
             // A collection's script reports only how far it got, so its allowance grows in leaps.
-            (Yields::Measured | Yields::Removed, _) => {
+            (Yields::Measured | Yields::Collection | Yields::Removed, _) => {
                 Form::Within(guess.max(self.least() * 4).min(room))
             }
             (Yields::Value, _) if self.trips >= MOST_TRIPS => Form::Whole(room),
@@ -137,10 +137,8 @@ impl Sizing {
 /// overflow halves the room for the next, as in `transaction.lua`, and one call cannot tie Redis up.
 pub fn room_for(command: &Command, room: usize, overflows: u32) -> usize {
     const ALWAYS_TRIED: usize = 64 << 10;
-    match command.verb {
-        Verb::Script(Script::HGetAll | Script::ZRange) => {
-            room.unbounded_shr(overflows).max(room.min(ALWAYS_TRIED))
-        }
+    match command.yields {
+        Yields::Collection => room.unbounded_shr(overflows).max(room.min(ALWAYS_TRIED)),
         _ => room,
     }
 }

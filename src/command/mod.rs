@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::{
     reply::{ITEM_OVERHEAD, Reply, refusal},
-    script::Script,
+    script::{CLOCK, ONCE, Script},
 };
 use crate::namespace::{Helper, Key};
 
@@ -39,7 +39,7 @@ pub struct Command {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verb {
     Plain(&'static str),
-    Script(Script),
+    Script(&'static Script),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +59,8 @@ pub enum Yields {
     /// A script whose last argument is an allowance in bytes. If its reply would pass that, it
     /// changes nothing and fails with `OVERSIZE <bytes needed, at least>`.
     Measured,
+    /// As `Measured`, but finding that the reply is too large costs Redis as much as reading it.
+    Collection,
     /// As `Measured`, but the data is gone from Redis, so the reply must not be dropped.
     Removed,
     /// A script that gets the whole reply as its allowance, and shares it out itself.
@@ -170,7 +172,7 @@ impl Command {
     fn fingerprint(&self) -> Option<(&Arg, &[Arg])> {
         self.args
             .split_last()
-            .filter(|_| self.verb == Script::Once.into())
+            .filter(|_| matches!(self.verb, Verb::Script(script) if script.is_once()))
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
@@ -213,10 +215,14 @@ impl Command {
                 .chain(self.args.iter().cloned()),
         );
 
+        let script = match self.verb {
+            Verb::Plain(_) => &ONCE,
+            Verb::Script(script) => script.once(),
+        };
         let record = self.key.helper(Helper::RequestId, &id[..16]);
         Self {
             overhead: self.overhead,
-            ..Self::read(Script::Once, self.key.clone())
+            ..Self::read(script, self.key.clone())
         }
         .effect(Effect::Deduplicated)
         .on_keys([record])
@@ -263,8 +269,8 @@ impl From<&'static str> for Verb {
     }
 }
 
-impl From<Script> for Verb {
-    fn from(script: Script) -> Self {
+impl From<&'static Script> for Verb {
+    fn from(script: &'static Script) -> Self {
         Self::Script(script)
     }
 }

@@ -1,40 +1,28 @@
-//! The Lua scripts of `src/lua/`.
+//! Lua scripts, put together from the files that lie beside each family of operations.
 //!
-//! Each file runs by itself, and also as a function inside the scripts that run other commands.
+//! A script runs by itself, and also as a function inside the scripts that run other commands.
 //! None starts with `#!lua`: out of memory, Redis refuses such scripts even if they only delete.
 
-use std::{fmt::Write, sync::LazyLock};
+use std::{fmt, ptr, sync::OnceLock};
 
-macro_rules! scripts {
-    ($($variant:ident: $name:literal,)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Script {
-            $($variant,)*
-        }
+use super::ITEM_OVERHEAD;
 
-        const FILES: &[(Script, &str, &str)] =
-            &[$((Script::$variant, $name, include_str!(concat!("../lua/", $name, ".lua"))),)*];
-    };
-}
+/// Defines `now_ms()`.
+pub const CLOCK: &str = include_str!("clock.lua");
 
-scripts! {
-    Fill: "fill",
-    GetOrLease: "get_or_lease",
-    HDelIf: "hdel_if",
-    HGet: "hget",
-    HGetAll: "hgetall",
-    IfValue: "if_value",
-    Inspect: "inspect",
-    Once: "once",
-    Persist: "persist",
-    RateLimit: "rate_limit",
-    ReadValue: "read_value",
-    ReleaseLease: "release_lease",
-    Transaction: "transaction",
-    Window: "window",
-    WriteItems: "write_items",
-    ZRange: "zrange",
-    ZRank: "zrank",
+/// Runs a plain command once for a request id. See [`Script::once`] for a script.
+pub static ONCE: Script = Script::once_per_id();
+
+pub struct Script {
+    name: &'static str,
+    files: &'static [&'static str],
+    constants: &'static [(&'static str, usize)],
+    /// Whether it runs nested commands, and the scripts that may be among them.
+    nests: bool,
+    callees: Vec<&'static Script>,
+    mergeable: bool,
+    linked: OnceLock<Linked>,
+    once: OnceLock<Box<Script>>,
 }
 
 struct Linked {
@@ -42,62 +30,109 @@ struct Linked {
     sha1: String,
 }
 
-static LINKED: LazyLock<Vec<Linked>> =
-    LazyLock::new(|| FILES.iter().map(|(script, ..)| script.link()).collect());
-
 impl Script {
-    pub fn name(self) -> &'static str {
-        FILES[self as usize].1
-    }
-
-    pub fn source(self) -> &'static str {
-        &LINKED[self as usize].source
-    }
-
-    pub fn sha1(self) -> &'static str {
-        &LINKED[self as usize].sha1
-    }
-
-    /// Whether it takes the keys of several calls at once, and answers each in turn.
-    pub fn is_mergeable(self) -> bool {
-        matches!(self, Self::Once | Self::RateLimit | Self::Window)
-    }
-
-    fn body(self) -> &'static str {
-        FILES[self as usize].2
-    }
-
-    /// The scripts that this one may be asked to run.
-    fn callees(self) -> Vec<Script> {
-        match self {
-            Self::Once => vec![Self::RateLimit, Self::Window, Self::WriteItems],
-            Self::Transaction => FILES
-                .iter()
-                .map(|file| file.0)
-                .filter(|script| *script != self)
-                .collect(),
-            _ => Vec::new(),
+    /// The files are joined in order, so each can use what those before it define.
+    ///
+    /// The name is part of the records of request ids, and so must never change.
+    pub const fn new(name: &'static str, files: &'static [&'static str]) -> Self {
+        Self {
+            name,
+            files,
+            constants: &[],
+            nests: false,
+            callees: Vec::new(),
+            mergeable: false,
+            linked: OnceLock::new(),
+            once: OnceLock::new(),
         }
     }
 
-    fn link(self) -> Linked {
-        let mut source = String::new();
-        let callees = self.callees();
-        if !callees.is_empty() {
-            source.push_str(include_str!("../lua/dispatch.lua"));
-        }
-        for callee in callees {
-            _ = writeln!(
-                source,
-                "function scripts.{}(KEYS, ARGV)\n{}end",
-                callee.name(),
-                callee.body()
-            );
-        }
-        source.push_str(self.body());
-        Linked {
-            sha1: sha1_smol::Sha1::from(&source).hexdigest(),
-            source,
-        }
+    /// Gives the Lua these numbers under these names, so that they are written once.
+    pub const fn constants(mut self, constants: &'static [(&'static str, usize)]) -> Self {
+        self.constants = constants;
+        self
+    }
+
+    /// For a script that measures its reply: it counts as [`super::Reply::size`] does.
+    pub const fn measuring(self) -> Self {
+        self.constants(&[("ITEM_OVERHEAD", ITEM_OVERHEAD)])
+    }
+
+    /// It takes the keys of several calls at once, and answers each in turn.
+    pub const fn mergeable(mut self) -> Self {
+        self.mergeable = true;
+        self
+    }
+
+    /// It runs nested commands, which may be these scripts.
+    pub fn calling(mut self, callees: impl IntoIterator<Item = &'static Script>) -> Self {
+        (self.nests, self.callees) = (true, callees.into_iter().collect());
+        self
+    }
+
+    const fn once_per_id() -> Self {
+        let mut script = Self::new("once", &[include_str!("once.lua")]).mergeable();
+        script.nests = true;
+        script
+    }
+
+    /// The script that runs this one once for a request id.
+    pub fn once(&'static self) -> &'static Script {
+        self.once
+            .get_or_init(|| Box::new(Self::once_per_id().calling([self])))
+    }
+
+    pub fn is_once(&self) -> bool {
+        self.name == ONCE.name
+    }
+
+    pub fn is_mergeable(&self) -> bool {
+        self.mergeable
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub fn source(&self) -> &str {
+        &self.linked().source
+    }
+
+    pub fn sha1(&self) -> &str {
+        &self.linked().sha1
+    }
+
+    fn linked(&self) -> &Linked {
+        self.linked.get_or_init(|| {
+            let mut source = String::new();
+            if self.nests {
+                source += include_str!("dispatch.lua");
+                for callee in &self.callees {
+                    let (name, body) = (callee.name, callee.body());
+                    source += &format!("function scripts.{name}(KEYS, ARGV)\n{body}end\n");
+                }
+            }
+            source += &self.body();
+            let sha1 = sha1_smol::Sha1::from(&source).hexdigest();
+            Linked { source, sha1 }
+        })
+    }
+
+    fn body(&self) -> String {
+        let constants = self.constants.iter();
+        let constants = constants.map(|(name, value)| format!("local {name} = {value}\n"));
+        constants.chain([self.files.concat()]).collect()
+    }
+}
+
+impl PartialEq for Script {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self, other)
+    }
+}
+
+impl fmt::Debug for Script {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name)
     }
 }

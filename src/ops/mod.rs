@@ -22,7 +22,7 @@ pub use self::{
     transaction::Transaction,
 };
 use crate::{
-    command::{Command, Reply},
+    command::{Command, Reply, Script},
     config::Access,
     error::{Error, Result},
     telemetry::metrics::Tally,
@@ -68,6 +68,18 @@ macro_rules! operations {
     };
 }
 pub(crate) use operations;
+
+/// Every script that an operation may use, and so that a Transaction may have to run.
+static FAMILY_SCRIPTS: &[&[&Script]] = &[
+    counter::SCRIPTS,
+    hash::SCRIPTS,
+    items::SCRIPTS,
+    key::SCRIPTS,
+    lease::SCRIPTS,
+    rate_limit::SCRIPTS,
+    sorted_set::SCRIPTS,
+    value::SCRIPTS,
+];
 
 pub trait Op: Sized {
     type Response;

@@ -57,7 +57,7 @@ struct Draft {
     parcel: Parcel,
     operation: &'static str,
     /// The scripts that Redis is sure to have by this point of the job.
-    loaded: Vec<Script>,
+    loaded: Vec<&'static Script>,
 }
 
 /// Which commands on a key must wait for a later round, because an earlier one may come back.

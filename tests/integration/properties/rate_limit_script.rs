@@ -8,7 +8,7 @@ use tallybox::pb::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
 
 use crate::support::Redis;
 
-const SCRIPT: &str = include_str!("../../../src/lua/rate_limit.lua");
+const SCRIPT: &str = include_str!("../../../src/ops/rate_limit/rate_limit.lua");
 
 const SEEDS: u64 = 50;
 const STEPS: usize = 50;

@@ -17,13 +17,19 @@ use super::{
     scope::{Expiry, at_most_days, non_negative, optional},
 };
 use crate::{
-    command::{Arg, Command, Effect, Script, Yields},
+    command::{Arg, CLOCK, Command, Effect, Script, Verb, Yields},
     config::Access,
     error::{Error, Result},
     namespace::Key,
     pb,
     telemetry::metrics::Tally,
 };
+
+static GET_OR_LEASE: Script =
+    Script::new("get_or_lease", &[CLOCK, include_str!("get_or_lease.lua")]).measuring();
+static FILL: Script = Script::new("fill", &[CLOCK, include_str!("fill.lua")]);
+static RELEASE_LEASE: Script = Script::new("release_lease", &[include_str!("release_lease.lua")]);
+pub static SCRIPTS: &[&Script] = &[&GET_OR_LEASE, &FILL, &RELEASE_LEASE];
 
 const DEFAULT_LEASE_TTL: Duration = Duration::from_secs(10);
 
@@ -32,7 +38,7 @@ impl Op for pb::GetOrLeaseRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let command = on_entry(Script::GetOrLease, scope, &self.key, &self.field)?;
+        let command = on_entry(&GET_OR_LEASE, scope, &self.key, &self.field)?;
         let lease_ttl = at_most_days(
             "lease_ttl",
             optional("lease_ttl", self.lease_ttl)?.unwrap_or(DEFAULT_LEASE_TTL),
@@ -86,7 +92,7 @@ impl Op for pb::FillRequest {
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let command =
-            on_entry(Script::Fill, scope, &self.key, &self.field)?.arg(token(scope, &self.lease)?);
+            on_entry(&FILL, scope, &self.key, &self.field)?.arg(token(scope, &self.lease)?);
         let ttl = scope.ttl_or_default(Expiry::new(self.ttl, self.no_expiry)?);
         Ok(command
             .arg(scope.value("value", self.value.clone())?)
@@ -105,7 +111,7 @@ impl Op for pb::ReleaseLeaseRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let command = on_entry(Script::ReleaseLease, scope, &self.key, &self.field)?;
+        let command = on_entry(&RELEASE_LEASE, scope, &self.key, &self.field)?;
         Ok(release(&command, token(scope, &self.lease)?))
     }
 
@@ -138,7 +144,7 @@ pub fn void_field_leases(key: &Key, fields: &[String]) -> Option<Command> {
 
 /// A script on an entry and its leases, with the lease's name as its first argument.
 fn on_entry(
-    script: Script,
+    script: &'static Script,
     scope: &Scope<'_>,
     key: &str,
     field: &Option<String>,
@@ -157,7 +163,7 @@ fn on_entry(
 /// Gives up the lease that a command from [`on_entry`] names.
 fn release(on_entry: &Command, token: Arg) -> Command {
     let mut command = on_entry.clone().on_keys([]).arg(token);
-    command.verb = Script::ReleaseLease.into();
+    command.verb = Verb::Script(&RELEASE_LEASE);
     command
 }
 

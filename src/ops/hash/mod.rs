@@ -9,12 +9,17 @@ use crate::{
     telemetry::metrics::Tally,
 };
 
+static HGETALL: Script = Script::new("hgetall", &[include_str!("hgetall.lua")]).measuring();
+static HGET: Script = Script::new("hget", &[include_str!("hget.lua")]).measuring();
+static HDEL_IF: Script = Script::new("hdel_if", &[include_str!("hdel_if.lua")]);
+pub static SCRIPTS: &[&Script] = &[&HGETALL, &HGET, &HDEL_IF];
+
 impl Op for pb::HGetRequest {
     type Response = pb::HGetResponse;
     const ACCESS: Access = Access::Read;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let command = Command::read(Script::HGet, scope.key(&self.key)?).yields(Yields::Measured);
+        let command = Command::read(&HGET, scope.key(&self.key)?).yields(Yields::Measured);
         Ok(command.arg(scope.name("field", &self.field)?))
     }
 
@@ -36,7 +41,7 @@ impl Op for pb::HGetAllRequest {
     const ACCESS: Access = Access::Read;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        Ok(Command::read(Script::HGetAll, scope.key(&self.key)?).yields(Yields::Measured))
+        Ok(Command::read(&HGETALL, scope.key(&self.key)?).yields(Yields::Collection))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
@@ -105,7 +110,7 @@ impl Op for pb::HDelRequest {
                 ));
             }
             Some(expected) => Some(
-                Command::write(Script::HDelIf, key)
+                Command::write(&HDEL_IF, key)
                     .args(fields)
                     .arg(scope.value("if_value", expected.clone())?),
             ),

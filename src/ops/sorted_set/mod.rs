@@ -9,6 +9,10 @@ use crate::{
     pb,
 };
 
+static ZRANGE: Script = Script::new("zrange", &[include_str!("zrange.lua")]).measuring();
+static ZRANK: Script = Script::new("zrank", &[include_str!("zrank.lua")]);
+pub static SCRIPTS: &[&Script] = &[&ZRANGE, &ZRANK];
+
 impl Op for pb::ZAddRequest {
     type Response = pb::ZAddResponse;
     const ACCESS: Access = Access::Write;
@@ -68,7 +72,7 @@ impl Op for pb::ZRankRequest {
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let name = if self.reverse { "ZREVRANK" } else { "ZRANK" };
-        Ok(Command::read(Script::ZRank, scope.key(&self.key)?)
+        Ok(Command::read(&ZRANK, scope.key(&self.key)?)
             .arg(name)
             .arg(scope.name("member", &self.member)?))
     }
@@ -202,8 +206,8 @@ impl Op for pb::ZRemRangeByScoreRequest {
 }
 
 fn range(key: Key, reverse: bool) -> Command {
-    Command::read(Script::ZRange, key)
-        .yields(Yields::Measured)
+    Command::read(&ZRANGE, key)
+        .yields(Yields::Collection)
         .arg(if reverse { "ZREVRANGE" } else { "ZRANGE" })
 }
 

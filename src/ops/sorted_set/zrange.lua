@@ -21,7 +21,7 @@ else
 end
 
 local SLICE = 256
-local size = math.max(last - first + 1, 0) * 16
+local size = math.max(last - first + 1, 0) * 2 * ITEM_OVERHEAD
 local items, count = {}, 0
 while first <= last and size <= allowance do
   local slice = redis.call(ARGV[1], key, first, math.min(first + SLICE - 1, last), 'WITHSCORES')

@@ -5,9 +5,6 @@
 --         then the items
 -- Result: the sum of the command's replies, or its one reply
 
--- `unpack` fails near 8,000 values. Even, so that pairs stay together.
-local CHUNK = 2000
-
 local ttl, name, option = ARGV[1], ARGV[2], ARGV[3]
 local total
 for first = 4, #ARGV, CHUNK do

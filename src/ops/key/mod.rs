@@ -9,10 +9,15 @@ use crate::{
     pb::{self, TtlState},
 };
 
+static IF_VALUE: Script = Script::new("if_value", &[include_str!("if_value.lua")]);
+static INSPECT: Script = Script::new("inspect", &[include_str!("inspect.lua")]);
+static PERSIST: Script = Script::new("persist", &[include_str!("persist.lua")]);
+pub static SCRIPTS: &[&Script] = &[&IF_VALUE, &INSPECT, &PERSIST];
+
 /// A write that, given a condition, happens only if the key holds that value.
 pub fn write_if(condition: Option<Arg>, name: &'static str, key: Key) -> Command {
     match condition {
-        Some(expected) => Command::write(Script::IfValue, key).arg(expected).arg(name),
+        Some(expected) => Command::write(&IF_VALUE, key).arg(expected).arg(name),
         None => Command::write(name, key),
     }
 }
@@ -57,7 +62,7 @@ impl Op for pb::ExpireRequest {
         match Expiry::new(self.ttl, self.no_expiry)? {
             Expiry::After(ttl) => Ok(write_if(condition, "PEXPIRE", key).arg(ttl)),
             Expiry::Never if condition.is_some() => Ok(write_if(condition, "PERSIST", key)),
-            Expiry::Never => Ok(Command::write(Script::Persist, key)),
+            Expiry::Never => Ok(Command::write(&PERSIST, key)),
             Expiry::Unstated => Err(Error::invalid("ttl", "or `no_expiry` must be given")),
         }
     }
@@ -96,7 +101,7 @@ impl Op for pb::InspectRequest {
     const ACCESS: Access = Access::Read;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        Ok(Command::read(Script::Inspect, scope.key(&self.key)?))
+        Ok(Command::read(&INSPECT, scope.key(&self.key)?))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {

@@ -8,7 +8,7 @@
 local key, leases, name, token = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local field = name ~= 'k' and name:sub(2)
 
-local size = (field and redis.call('HSTRLEN', key, field) or redis.call('STRLEN', key)) + #token + 16
+local size = (field and redis.call('HSTRLEN', key, field) or redis.call('STRLEN', key)) + #token + 2 * ITEM_OVERHEAD
 if size > tonumber(ARGV[5]) then return redis.error_reply('OVERSIZE ' .. size) end
 
 local value
@@ -18,8 +18,7 @@ if value then
   if left < 0 or left >= tonumber(ARGV[4]) then return { value, false } end
 end
 
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = now_ms()
 local digest = value and redis.sha1hex(value) or '-'
 local holder, deadline, granted_on = (redis.call('HGET', leases, name) or ''):match('(%S+) (%S+) (%S+)')
 -- A lease on an entry that has since changed can never be filled, so nobody waits for it.

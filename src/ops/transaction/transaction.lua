@@ -13,7 +13,7 @@ local function holds(key, kind, value)
 end
 
 local function size(reply)
-  if type(reply) == 'string' then return #reply + 8 end
+  if type(reply) == 'string' then return #reply + ITEM_OVERHEAD end
   local total = 0
   if type(reply) == 'table' then
     for i = 1, #reply do total = total + size(reply[i]) end

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use super::{Op, Replies, Scope, scope::whole_millis, to_proto};
 use crate::{
-    command::{Command, Reply, Script},
+    command::{CLOCK, Command, Reply, Script},
     config::Access,
     error::{Error, Result},
     namespace::Key,
     pb,
     telemetry::metrics::Tally,
 };
+
+static WINDOW: Script = Script::new("window", &[CLOCK, include_str!("window.lua")]).mergeable();
+pub static SCRIPTS: &[&Script] = &[&WINDOW];
 
 const LONGEST_WINDOW_DAYS: u64 = 100 * 366;
 
@@ -87,7 +90,7 @@ pub enum Opens {
 }
 
 pub fn count_in_window(key: Key, by: i64, window: Duration, opens: Opens) -> Command {
-    Command::write(Script::Window, key)
+    Command::write(&WINDOW, key)
         .arg(by)
         .arg(window)
         .arg(opens == Opens::OnTheClock)

@@ -4,7 +4,7 @@
 -- Result: field, value, field, value...; or OVERSIZE
 
 local allowance = tonumber(ARGV[1])
-local size = redis.call('HLEN', KEYS[1]) * 16
+local size = redis.call('HLEN', KEYS[1]) * 2 * ITEM_OVERHEAD
 local items, count, cursor = {}, 0, '0'
 while size <= allowance do
   -- A few at a time, because each value may be megabytes long.

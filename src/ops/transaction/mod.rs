@@ -1,15 +1,23 @@
 //! Guarded operations as one script. Unlike WATCH, a script cannot lose to contention, and leaves
 //! nothing behind on a shared connection.
 
-use super::{Batch, Scope, scope::within};
+use std::sync::LazyLock;
+
+use super::{Batch, FAMILY_SCRIPTS, Scope, scope::within, value::READ_VALUE};
 use crate::{
     capacity::Charge,
-    command::{Arg, Command, Effect, Reply, Script, Yields},
+    command::{Arg, Command, Effect, ONCE, Reply, Script, Yields},
     error::{Error, Result},
     namespace::{Helper, Key},
     pb::{self, guard::Condition},
     telemetry::metrics::Tally,
 };
+
+static TRANSACTION: LazyLock<Script> = LazyLock::new(|| {
+    Script::new("transaction", &[include_str!("transaction.lua")])
+        .measuring()
+        .calling(FAMILY_SCRIPTS.concat().into_iter().chain([&ONCE]))
+});
 
 pub struct Transaction {
     batch: Batch,
@@ -79,7 +87,7 @@ impl Transaction {
         let replies = replies
             .zip(self.nested)
             .filter_map(|(reply, yields)| match yields? {
-                Yields::Value | Yields::Measured => {
+                Yields::Value | Yields::Measured | Yields::Collection => {
                     Some(reply.and_then(|reply| charge.try_add(reply.size()).map(|()| reply)))
                 }
                 _ => Some(reply),
@@ -119,7 +127,7 @@ fn script(
     let reads_data = commands
         .iter()
         .any(|command| command.yields != Yields::Nothing);
-    let script = Command::read(Script::Transaction, route)
+    let script = Command::read(&*TRANSACTION, route)
         .effect(if writes { Effect::Write } else { Effect::Read })
         .yields(if reads_data {
             Yields::Rationed
@@ -137,7 +145,7 @@ fn script(
             Yields::Nothing => script.arg(false).nest(command),
             Yields::Value => script
                 .arg(true)
-                .nest(Command::read(Script::ReadValue, command.key).arg("GET")),
+                .nest(Command::read(&READ_VALUE, command.key).arg("GET")),
             _ => script.arg(true).nest(command),
         });
     // While a slot migrates, a key that the script removes is out of its reach from then on. With

@@ -14,8 +14,7 @@ local current
 if field then current = redis.pcall('HGET', key, field) else current = redis.pcall('GET', key) end
 local unchanged = type(current) ~= 'table' and granted_on == (current and redis.sha1hex(current) or '-')
 
-local time = redis.call('TIME')
-local good = unchanged and tonumber(deadline) > time[1] * 1000 + math.floor(time[2] / 1000)
+local good = unchanged and tonumber(deadline) > now_ms()
 if good and field then
   redis.call('HSET', key, field, value)
   if ttl ~= '' then redis.call('PEXPIRE', key, ttl, 'LT') end

@@ -18,6 +18,10 @@ use crate::{
     telemetry::metrics::Tally,
 };
 
+static RATE_LIMIT: Script =
+    Script::new("rate_limit", &[include_str!("rate_limit.lua")]).mergeable();
+pub static SCRIPTS: &[&Script] = &[&RATE_LIMIT];
+
 const MOST_RULES: usize = 32;
 /// With these two, the script's arithmetic stays exact in Lua's doubles.
 const MOST_UNITS: i64 = 1_000_000_000_000;
@@ -62,7 +66,7 @@ impl Op for pb::RateLimitRequest {
             ));
         }
 
-        let mut command = Command::read(Script::RateLimit, key)
+        let mut command = Command::read(&RATE_LIMIT, key)
             .effect(effect)
             .arg(action)
             .arg(cost);

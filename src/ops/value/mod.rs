@@ -14,6 +14,10 @@ use crate::{
     telemetry::metrics::Tally,
 };
 
+pub static READ_VALUE: Script =
+    Script::new("read_value", &[include_str!("read_value.lua")]).measuring();
+pub static SCRIPTS: &[&Script] = &[&READ_VALUE];
+
 impl Op for pb::GetRequest {
     type Response = pb::GetResponse;
     const ACCESS: Access = Access::Read;
@@ -64,8 +68,7 @@ impl Op for pb::GetExRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let command =
-            Command::write(Script::ReadValue, scope.key(&self.key)?).yields(Yields::Measured);
+        let command = Command::write(&READ_VALUE, scope.key(&self.key)?).yields(Yields::Measured);
         Ok(command
             .args(["GETEX", "PX"])
             .arg(required("ttl", self.ttl)?))
@@ -89,8 +92,7 @@ impl Op for pb::GetDelRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let command =
-            Command::write(Script::ReadValue, scope.key(&self.key)?).yields(Yields::Removed);
+        let command = Command::write(&READ_VALUE, scope.key(&self.key)?).yields(Yields::Removed);
         Ok(voiding_leases(command.arg("GETDEL")))
     }
 

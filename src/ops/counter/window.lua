@@ -15,8 +15,7 @@ local function open_window(key)
     call('PEXPIRE', key, ARGV[2])
     return window
   end
-  local time = call('TIME')
-  local now = time[1] * 1000 + math.floor(time[2] / 1000)
+  local now = now_ms()
   local left = window - now % window
   call('PEXPIREAT', key, now + left)
   return left

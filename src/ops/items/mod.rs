@@ -7,7 +7,12 @@ use crate::{
     namespace::Key,
 };
 
+static WRITE_ITEMS: Script = Script::new("write_items", &[include_str!("write_items.lua")])
+    .constants(&[("CHUNK", PLAIN_ITEMS)]);
+pub static SCRIPTS: &[&Script] = &[&WRITE_ITEMS];
+
 /// The most arguments of a plain command, which a Transaction must be able to `unpack`.
+/// That fails near 8,000 values. Even, so that pairs stay together.
 const PLAIN_ITEMS: usize = 2000;
 
 /// `name key [option] items...` and the TTL, as one atomic step. No items make no command.
@@ -23,7 +28,7 @@ pub fn write_items(
         None if items.len() <= PLAIN_ITEMS => Command::write(name, key).args(option),
         _ => {
             let ttl = ttl.map_or("".into(), Arg::from);
-            Command::write(Script::WriteItems, key)
+            Command::write(&WRITE_ITEMS, key)
                 .arg(ttl)
                 .arg(name)
                 .arg(option.unwrap_or_default())
