@@ -31,6 +31,7 @@ use self::{
     harness::{site::OWN_BINARY, usage::raise_descriptor_limit},
     lab::{Lab, Settings},
     row::{Round, Row},
+    support::PATIENCE,
 };
 
 /// Measures Tallybox against its targets, and prints Markdown. Needs Linux, for /proc.
@@ -106,5 +107,7 @@ impl Options {
 /// One thread, so that the load leaves the other cores to the servers.
 #[tokio::main(flavor = "current_thread")]
 async fn run(group: Group, lab: &Lab) -> Vec<Row> {
-    group.run(lab).await
+    let limit = 2 * PATIENCE + 100 * lab.settings.time;
+    let rows = tokio::time::timeout(limit, group.run(lab)).await;
+    rows.expect("the group ran out of time")
 }

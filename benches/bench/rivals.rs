@@ -1,6 +1,6 @@
 //! The other ways to reach Redis, on the keys and values that Tallybox is measured with.
 
-use std::{io::ErrorKind, net::SocketAddr, time::Duration};
+use std::{env, net::SocketAddr, path::PathBuf, time::Duration};
 
 use deadpool_redis::{Config, Runtime};
 use futures_util::future::join_all;
@@ -22,6 +22,12 @@ use crate::{
     lab::{CONNECTIONS, IN_FLIGHT, Lab},
     support::{Child, Deployment, Scratch, eventually_some, free_port},
 };
+
+fn installed(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH")?;
+    let mut places = env::split_paths(&path).map(|folder| folder.join(program));
+    places.find(|file| file.is_file())
+}
 
 /// Pipelined GETs by Redis's own benchmark, of evenly drawn keys.
 pub struct RedisBenchmark<'a> {
@@ -63,12 +69,10 @@ impl RedisBenchmark<'_> {
         let line = format!(
             "--csv -h {host} -p {port} -c {CONNECTIONS} -P {depth} -r {keys} -n {requests} GET {key}"
         );
-        let run = |program| Command::new(program).args(line.split(' ')).output();
-        let output = match run("redis-benchmark").await {
-            Err(error) if error.kind() == ErrorKind::NotFound => run("valkey-benchmark").await,
-            output => output,
-        };
-        let output = output.expect("install redis-benchmark or valkey-benchmark");
+        let program = installed("redis-benchmark").or_else(|| installed("valkey-benchmark"));
+        let mut command = Command::new(program.expect("install redis-benchmark"));
+        let output = command.args(line.split(' ')).kill_on_drop(true).output();
+        let output = output.await.unwrap();
         let csv = String::from_utf8_lossy(&output.stdout);
         let rate = csv.lines().last().and_then(|line| line.split(',').nth(1));
         let rate = rate.and_then(|cell| cell.trim_matches('"').parse::<f64>().ok());
@@ -107,8 +111,7 @@ pub struct Webdis {
 impl Webdis {
     /// `None` if it is not installed.
     pub async fn start(deployment: &Deployment) -> Option<Self> {
-        // Without a configuration file it only complains.
-        Command::new("webdis").arg("/").output().await.ok()?;
+        let program = installed("webdis")?;
         let (folder, port) = (Scratch::new(), free_port());
         let config = json!({
             "redis_host": "127.0.0.1",
@@ -119,7 +122,7 @@ impl Webdis {
             "daemonize": false,
             "verbosity": 0,
         });
-        let mut command = std::process::Command::new("webdis");
+        let mut command = std::process::Command::new(program);
         command.arg(folder.write("webdis.json", config.to_string()));
         command.current_dir(folder.path());
         let _process = (Child::spawn(command), folder);

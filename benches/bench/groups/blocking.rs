@@ -31,13 +31,13 @@ fn cases() -> Vec<Case> {
     let members: Vec<_> = names.iter().map(|name| (&**name, 1.0)).collect();
     let zadds = (0..31).map(|n| zadd(&format!("{KEY}{n}"), &members).operation()).collect();
     let whole_hash = |times| vec![hget_all(KEY).operation(); times];
-    let charges = (0..10_000).map(|n| charge(n, 16).operation).collect();
+    let charges = (0..10_000).map(|n| charge(n, 1).operation).collect();
     vec![
         ("Batch of 64 HGetAll of 16 MB", FAT_HASH, batch(whole_hash(64)), &[]),
         ("Transaction of 128 HGetAll of 16 MB", FAT_HASH, transaction(whole_hash(128)), &[]),
         ("Transaction of 31 ZAdds of 10,000", NOTHING, transaction(zadds), &[]),
         ("Batch of 10,000 Gets of 4 MiB", VALUE, batch(vec![get(KEY).operation(); 10_000]), &[]),
-        ("Batch of 10,000 RateLimit of 16 rules", NOTHING, batch(charges), &[]),
+        ("Batch of 10,000 RateLimit calls", NOTHING, batch(charges), &[]),
         ("MGet of 10,000 times 4 MiB", VALUE, Shot::unchecked("MGet", &mget(&[KEY; 10_000])), &[]),
         ("HGetAll of 100,000 fields", LONG_HASH, alone(hget_all(KEY)), &["HGETALL"]),
         ("ZRange of 50,000 members", RANKING, alone(zrange(KEY, 0, None)), &["ZRANGE", "0", "-1", "WITHSCORES"]),

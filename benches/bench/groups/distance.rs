@@ -42,8 +42,9 @@ pub async fn run(lab: &Lab) -> Vec<Row> {
         let mut here = Vec::new();
         for ((name, rate), near) in names.into_iter().zip(rates(&far).await).zip(on_loopback) {
             let row = Row::rate(name, rate).at_least(0.8);
+            let row = row.note(format!("a round trip took {round_trip:.2} ms"));
             here.push(match allowed < near {
-                true => row.against(format!("{IN_FLIGHT} in {round_trip:.2} ms"), allowed),
+                true => row.against(format!("{IN_FLIGHT} a round trip"), allowed),
                 false => row.against("loopback", near),
             });
         }

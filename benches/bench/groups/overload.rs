@@ -21,6 +21,7 @@ const DEADLINE: Duration = millis(250);
 const CONNECTIONS: usize = 16;
 const SUBJECTS: usize = 10_000;
 const BATCH: usize = 100;
+const TOO_LITTLE: &str = "the load fell behind, and was no overload";
 
 /// A closed loop of this many calls keeps the server busy, and makes no call wait long.
 const TO_FIND_CAPACITY: usize = 64;
@@ -48,20 +49,22 @@ pub async fn goodput(lab: &Lab) -> Vec<Row> {
             let (sample, peak) = flood(lab, &deployment, &shots, times * calls, deadline).await;
             let (offered, load) = (sample.tally.offered() / calls, sample.cores.load);
             let note = format!("offered {offered:.1}×, load on {load:.2} cores, {peak:.0} MiB");
-            (sample, note)
+            let note = format!("{note}; {}", sample.tally);
+            let explain = move |row: Row| row.note(note).provided(offered > 1.2, TOO_LITTLE);
+            (sample, explain)
         };
         for (times, share) in [(1.3, 0.9), (3.0, 0.8), (10.0, 0.6)] {
-            let (sample, note) = offer(times, Some(DEADLINE)).await;
+            let (sample, explain) = offer(times, Some(DEADLINE)).await;
             let left = share_left(&capacity, &sample);
             let against = format!("capacity × {left:.2} for the cores left");
             let row = Row::rate(format!("{name} at {times}×, in time"), sample.rate());
             let row = row.against(against, capacity.rate() * left).at_least(share);
-            rows.push(row.note(note).note(sample.tally));
+            rows.push(explain(row));
         }
-        let (Sample { tally, .. }, note) = offer(3.0, None).await;
+        let (Sample { tally, .. }, explain) = offer(3.0, None).await;
         let name = format!("{name} at 3× with no deadline, p99 of the admitted");
         let row = Row::new(name, tally.latency_ms(0.99), "ms").at_most(100.0);
-        rows.push(row.note(note).note(tally));
+        rows.push(explain(row));
     }
     rows
 }

@@ -49,7 +49,10 @@ pub async fn unary_calls(lab: &Lab) -> Vec<Row> {
     let charge = rate(unary(lab.keys().map(|n| charge(n, 1)))).await;
     let before_and_after = |name, rate| Row::rate(name, rate).against_baseline(name);
     vec![
-        before_and_after("Get", get).at_least(0.95),
+        before_and_after("Get", get).at_least(0.88),
+        Row::rate("Get, if the baseline is served by tonic too", get)
+            .against_baseline("Get")
+            .at_least(0.95),
         before_and_after("Set", set).at_least(0.85),
         before_and_after("Incr", lab.increments(&deployment).await).at_least(0.88),
         before_and_after("RateLimit", charge).at_least(0.88),

@@ -121,6 +121,7 @@ async fn a_folder_that_the_first_release_wrote_opens_whole() {
 #[tokio::test]
 async fn a_full_disk_loses_no_acknowledged_write() {
     let host = Host::new();
+    symlink("/bin/sh", host.0.path().join("sh")).unwrap();
     // With the signal ignored, a write past the limit fails as it does on a full disk.
     let cramped = host.launch().after_shell("trap '' XFSZ && ulimit -f 16");
     let first = cramped.flag("--redis-timeout", "5s").start().await;
