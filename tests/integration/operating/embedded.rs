@@ -124,7 +124,7 @@ async fn a_full_disk_loses_no_acknowledged_write() {
     symlink("/bin/sh", host.0.path().join("sh")).unwrap();
     // With the signal ignored, a write past the limit fails as it does on a full disk.
     let cramped = host.launch().after_shell("trap '' XFSZ && ulimit -f 16");
-    let first = cramped.flag("--redis-timeout", "5s").start().await;
+    let first = cramped.start().await;
     let (client, key) = (first.client(), "k".repeat(500));
 
     let mut acknowledged = 0;

@@ -178,7 +178,7 @@ async fn delay_line(
     let deliver = async {
         while let Some((due, chunk)) = in_transit.recv().await {
             if Instant::now() < due {
-                // Tokio's timer rounds up to a whole millisecond. A thread's is late by about 0.1 ms.
+                // Tokio's timer rounds up to a whole millisecond. A thread's is late by about 0.2 ms.
                 spawn_blocking(move || thread::sleep(due - Instant::now())).await?;
             }
             to.write_all(&chunk).await?;
