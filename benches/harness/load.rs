@@ -144,7 +144,7 @@ async fn closed_loop(callers: usize, time: Duration, call: impl AsyncFn(usize)) 
             call(caller).await;
         }
     };
-    let callers: FuturesUnordered<_> = (0..callers).map(|caller| keep_calling(caller)).collect();
+    let callers: FuturesUnordered<_> = (0..callers).map(keep_calling).collect();
     callers.count().await;
 }
 
