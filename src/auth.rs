@@ -191,9 +191,11 @@ impl Clients {
 
 impl Access {
     pub fn require(self, needed: Access) -> Result<()> {
-        match needed {
+        match (self, needed) {
+            (Access::Read, Access::Limit) => Err(Error::AccessDenied("limit or write")),
             _ if self >= needed => Ok(()),
-            Access::Admin => Err(Error::AccessDenied("admin")),
+            (_, Access::Admin) => Err(Error::AccessDenied("admin")),
+            (_, Access::Read) => Err(Error::AccessDenied("read")),
             _ => Err(Error::AccessDenied("write")),
         }
     }

@@ -39,6 +39,9 @@ pub enum Error {
         error: Box<Error>,
     },
 
+    #[error("this namespace has no policy `{0:.64}`")]
+    UnknownPolicy(String),
+
     #[error("the key holds another type")]
     WrongType,
     #[error("the key does not hold an integer")]
@@ -83,6 +86,11 @@ impl Error {
         }
     }
 
+    /// For a number that is no value of its enum.
+    pub fn unknown_choice(field: &'static str) -> Self {
+        Self::invalid(field, "is not one that this server knows")
+    }
+
     /// Says which item of a repeated field was at fault.
     pub fn in_item(self, list: &'static str, index: usize) -> Self {
         Self::InItem {
@@ -112,6 +120,7 @@ impl Error {
             Self::RequestIdReused => (Code::InvalidArgument, Reason::RequestIdReused),
             Self::CrossSlot => (Code::InvalidArgument, Reason::CrossSlot),
             Self::InItem { error, .. } => error.classify(),
+            Self::UnknownPolicy(_) => (Code::NotFound, Reason::UnknownPolicy),
             Self::WrongType => (Code::FailedPrecondition, Reason::WrongType),
             Self::NotAnInteger => (Code::FailedPrecondition, Reason::NotAnInteger),
             Self::NotUtf8(_) => (Code::FailedPrecondition, Reason::NotUtf8),

@@ -13,7 +13,7 @@
 //! | `ops`, `envoy` | What each operation means, with no I/O |
 //! | `backend` | Redis in any topology: routing, order, retries and failover |
 //! | `auth`, `capacity`, `command`, `telemetry` | Clients, memory bounds, commands as data, records |
-//! | `config`, `namespace`, `slot`, `error`, [`pb`] | What everything else is made of |
+//! | `config`, `rule`, `duration`, `namespace`, `slot`, `error`, [`pb`] | What everything else is made of |
 
 #[cfg(feature = "client")]
 pub mod client;
@@ -33,6 +33,8 @@ mod command;
 #[cfg(feature = "server")]
 mod config;
 #[cfg(feature = "server")]
+mod duration;
+#[cfg(feature = "server")]
 mod engine;
 #[cfg(feature = "server")]
 mod envoy;
@@ -44,6 +46,8 @@ mod namespace;
 mod ops;
 #[cfg(feature = "server")]
 mod rpc;
+#[cfg(feature = "server")]
+mod rule;
 #[cfg(feature = "server")]
 mod server;
 #[cfg(feature = "server")]

@@ -20,6 +20,13 @@ pub enum Helper {
     RequestId = b'r',
     Limiter = b't',
     EnvoyCounter = b'e',
+    Reservation = b'v',
+    Lock = b's',
+    TagIndex = b'g',
+    /// A tag's index, once its invalidation has begun.
+    DoomedIndex = b'd',
+    /// No key, but the channel on which waiters are woken.
+    WakeUps = b'w',
     /// Named to Redis, and never stored.
     Absent = b'n',
 }
@@ -72,17 +79,20 @@ impl Namespace {
     }
 }
 
+/// The form of the names of namespaces, policies and rules, which is safe in any key or label.
+pub fn check_name(field: &'static str, name: &str) -> Result<()> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+    if !(1..=64).contains(&name.len()) || !name.bytes().all(allowed) {
+        return Err(Error::invalid(field, "must match [A-Za-z0-9_.-]{1,64}"));
+    }
+    Ok(())
+}
+
 impl FromStr for Namespace {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
-        if !(1..=64).contains(&name.len()) || !name.bytes().all(allowed) {
-            return Err(Error::invalid(
-                "namespace",
-                "must match [A-Za-z0-9_.-]{1,64}",
-            ));
-        }
+        check_name("namespace", name)?;
         Ok(Self {
             prefix: [name, ":"].concat(),
         })
@@ -123,6 +133,11 @@ impl Key {
     /// What follows `<namespace>:`.
     pub fn name(&self) -> &[u8] {
         self.split().1
+    }
+
+    pub fn namespace(&self) -> Namespace {
+        let prefix = String::from_utf8_lossy(self.split().0).into();
+        Namespace { prefix }
     }
 
     pub fn shares_namespace(&self, other: &Key) -> bool {

@@ -1,15 +1,12 @@
-//! Typed entries, and loading a missing one just once.
+//! Typed entries, and the options for loading a missing one.
 
-use std::{any::type_name, time::Duration};
+use std::{any::type_name, fmt::Display, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::warn;
 
-use super::{Client, Error, Lookup, Result, codec::Codec, lease::Lease};
-
-/// How often one read-through asks for an entry that keeps coming back as another type.
-const MAX_LOOKUPS: usize = 3;
+use super::{Client, Error, Result, codec::Codec, convert::strings};
 
 /// Values of one type. Strings and integers are stored as plain text, and the rest as JSON.
 ///
@@ -33,27 +30,64 @@ const MAX_LOOKUPS: usize = 3;
 /// let user = users.get_or_load("user:7", Duration::from_secs(300), || query_database(7)).await?;
 /// # Ok(()) }
 /// ```
-pub struct Cache<T> {
-    client: Client,
+pub struct Cache<T, F = PrivateFailures> {
+    pub(super) client: Client,
     codec: Codec<T>,
-    lease_ttl: Duration,
-    wait: Duration,
-    refresh_before: Option<Duration>,
+    pub(super) options: LoadOptions,
+    pub(super) failures: F,
+}
+
+type TagsOfKey = dyn Fn(&str) -> Vec<String> + Send + Sync;
+
+#[derive(Clone)]
+pub(super) struct LoadOptions {
+    pub lease_ttl: Duration,
+    pub wait: Duration,
+    pub refresh_before: Option<Duration>,
+    /// Added to each TTL.
+    pub stale_for: Duration,
+    pub jitter: Option<Duration>,
+    pub tags: Option<Arc<TagsOfKey>>,
+}
+
+/// A [`Cache`] whose loaders' errors stay with their callers. Another caller then loads at once.
+#[derive(Clone, Copy)]
+pub struct PrivateFailures;
+
+/// A [`Cache`] after [`share_failures`](Cache::share_failures).
+#[derive(Clone, Copy)]
+pub struct SharedFailures(Duration);
+
+/// What the other callers hear of a loader's error, and for how long.
+pub trait Failures<E> {
+    fn share(&self, error: &E) -> Option<(String, Duration)>;
+}
+
+impl<E> Failures<E> for PrivateFailures {
+    fn share(&self, _: &E) -> Option<(String, Duration)> {
+        None
+    }
+}
+
+impl<E: Display> Failures<E> for SharedFailures {
+    fn share(&self, error: &E) -> Option<(String, Duration)> {
+        Some((error.to_string(), self.0))
+    }
 }
 
 /// A key, or one field of a hash.
 #[derive(Clone, Copy)]
-struct Entry<'a> {
-    key: &'a str,
-    field: Option<&'a str>,
+pub(super) struct Entry<'a> {
+    pub key: &'a str,
+    pub field: Option<&'a str>,
 }
 
 impl<'a> Entry<'a> {
-    fn key(key: &'a str) -> Self {
+    pub fn key(key: &'a str) -> Self {
         Self { key, field: None }
     }
 
-    fn field(key: &'a str, field: &'a str) -> Self {
+    pub fn field(key: &'a str, field: &'a str) -> Self {
         Self {
             key,
             field: Some(field),
@@ -73,13 +107,9 @@ impl Client {
     }
 }
 
-impl<T> Clone for Cache<T> {
+impl<T, F: Copy> Clone for Cache<T, F> {
     fn clone(&self) -> Self {
-        Self {
-            client: self.client.clone(),
-            codec: self.codec.clone(),
-            ..*self
-        }
+        self.with_failures(self.failures)
     }
 }
 
@@ -88,32 +118,87 @@ impl<T> Cache<T> {
         Self {
             client: client.clone(),
             codec,
-            lease_ttl: Duration::from_secs(10),
-            wait: Duration::from_secs(30),
-            refresh_before: None,
+            options: LoadOptions {
+                lease_ttl: Duration::from_secs(10),
+                wait: Duration::from_secs(30),
+                refresh_before: None,
+                stale_for: Duration::ZERO,
+                jitter: None,
+                tags: None,
+            },
+            failures: PrivateFailures,
         }
     }
+}
 
-    /// How long a loader may run before another caller takes over. The default is 10 seconds.
+impl<T, F> Cache<T, F> {
+    /// How long after a loader's process has died another caller takes over. While a loader runs,
+    /// its lease is renewed. The default is 10 seconds.
     #[must_use]
-    pub fn lease_ttl(self, lease_ttl: Duration) -> Self {
-        Self { lease_ttl, ..self }
+    pub fn lease_ttl(mut self, lease_ttl: Duration) -> Self {
+        self.options.lease_ttl = lease_ttl;
+        self
     }
 
     /// How long to wait for other callers' loaders before failing with `DeadlineExceeded`. The
     /// default is 30 seconds.
     #[must_use]
-    pub fn wait(self, wait: Duration) -> Self {
-        Self { wait, ..self }
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.options.wait = wait;
+        self
     }
 
     /// Has one caller of [`get_or_load`](Self::get_or_load) reload a key with less TTL left than
     /// this, while the others keep reading it. If that loader fails, its caller gets the old value.
     #[must_use]
-    pub fn refresh_before(self, ttl_left: Duration) -> Self {
-        Self {
-            refresh_before: Some(ttl_left),
-            ..self
+    pub fn refresh_before(mut self, ttl_left: Duration) -> Self {
+        self.options.refresh_before = Some(ttl_left);
+        self
+    }
+
+    /// Keeps a loaded key this much longer than its `ttl`. In that time it is reloaded as with
+    /// [`refresh_before`](Self::refresh_before), and goes on being served if that fails.
+    #[must_use]
+    pub fn stale_for(mut self, period: Duration) -> Self {
+        self.options.stale_for = period;
+        self
+    }
+
+    /// Shortens the TTL of each loaded entry by a random time up to this.
+    #[must_use]
+    pub fn jitter(mut self, jitter: Duration) -> Self {
+        self.options.jitter = Some(jitter);
+        self
+    }
+
+    /// What the keys that it loads depend on, for [`Client::invalidate_tags`]. A key that was not
+    /// loaded under them all is loaded again.
+    #[must_use]
+    pub fn tags(self, tags: impl IntoIterator<Item: Into<String>>) -> Self {
+        let tags = strings(tags);
+        self.tags_by_key(move |_| tags.clone())
+    }
+
+    /// As [`tags`](Self::tags), where they differ from key to key.
+    #[must_use]
+    pub fn tags_by_key(mut self, tags: impl Fn(&str) -> Vec<String> + Send + Sync + 'static) -> Self {
+        self.options.tags = Some(Arc::new(tags));
+        self
+    }
+
+    /// Has a loader's error fail the callers that wait for it, and those that miss within
+    /// `retry_after`, instead of each loading in turn. They get its text in an [`Error`].
+    #[must_use]
+    pub fn share_failures(self, retry_after: Duration) -> Cache<T, SharedFailures> {
+        self.with_failures(SharedFailures(retry_after))
+    }
+
+    fn with_failures<G>(&self, failures: G) -> Cache<T, G> {
+        Cache {
+            client: self.client.clone(),
+            codec: self.codec.clone(),
+            options: self.options.clone(),
+            failures,
         }
     }
 
@@ -161,95 +246,7 @@ impl<T> Cache<T> {
             .map(drop)
     }
 
-    /// Reads a key, and on a miss runs `loader` and stores what it returns.
-    ///
-    /// Of all who miss together, in any process, one loads and the rest wait for its value. If the
-    /// loader fails, panics or is cancelled, one of them takes over at once. A loaded value is
-    /// returned even if it cannot be stored, as when the key was deleted during the load.
-    pub async fn get_or_load<E: From<Error>, F: Future<Output = Result<T, E>>>(
-        &self,
-        key: &str,
-        ttl: impl Into<Option<Duration>>,
-        loader: impl FnOnce() -> F,
-    ) -> Result<T, E> {
-        self.read_through(Entry::key(key), ttl.into(), loader).await
-    }
-
-    /// As [`get_or_load`](Self::get_or_load), for one field of a hash. `ttl` is the whole hash's,
-    /// and only ever shortens it.
-    pub async fn hget_or_load<E: From<Error>, F: Future<Output = Result<T, E>>>(
-        &self,
-        key: &str,
-        field: &str,
-        ttl: impl Into<Option<Duration>>,
-        loader: impl FnOnce() -> F,
-    ) -> Result<T, E> {
-        self.read_through(Entry::field(key, field), ttl.into(), loader)
-            .await
-    }
-
-    async fn read_through<E: From<Error>, F: Future<Output = Result<T, E>>>(
-        &self,
-        entry: Entry<'_>,
-        ttl: Option<Duration>,
-        loader: impl FnOnce() -> F,
-    ) -> Result<T, E> {
-        let (cached, lease) = self.value_or_lease(entry).await?;
-        let Some(lease) = lease else {
-            let late = || Error::timed_out("another caller is still loading the entry").into();
-            return cached.ok_or_else(late);
-        };
-        match loader().await {
-            Ok(value) => {
-                lease.fill(self.encode(&value)?, ttl).await?;
-                Ok(value)
-            }
-            Err(error) => {
-                lease.release().await;
-                let value = cached.ok_or(error)?;
-                warn!(key = ?entry.key, "a refresh failed, so the cached value stands");
-                Ok(value)
-            }
-        }
-    }
-
-    /// The entry, the duty to load it, or both. With neither, the wait ran out.
-    async fn value_or_lease(&self, entry: Entry<'_>) -> Result<(Option<T>, Option<Lease>)> {
-        let refresh_before = self.refresh_before.filter(|_| entry.field.is_none());
-        // Most lookups are hits, which a plain read serves at a fraction of the cost.
-        if refresh_before.is_none()
-            && let Some(value) = self.read(entry).await?
-        {
-            return Ok((Some(value), None));
-        }
-        // A lookup that does not wait can share the stream, so start with one if a hit is likely.
-        let mut wait = if refresh_before.is_some() {
-            Duration::ZERO
-        } else {
-            self.wait
-        };
-        for _ in 0..MAX_LOOKUPS {
-            let lookup = self.client.get_or_lease(entry.key).field(entry.field);
-            let lookup = lookup
-                .lease_ttl(self.lease_ttl)
-                .refresh_before(refresh_before);
-            let Lookup {
-                value: stored,
-                lease,
-            } = lookup.wait(wait).await?;
-            let lease = lease.map(|token| Lease::new(&self.client, entry.key, entry.field, token));
-            if stored.is_none() && (lease.is_some() || wait == self.wait) {
-                return Ok((None, lease));
-            }
-            if let Some(value) = self.decode(entry, stored).await {
-                return Ok((Some(value), lease));
-            }
-            wait = self.wait;
-        }
-        Err(Error::undecodable(type_name::<T>()))
-    }
-
-    async fn read(&self, entry: Entry<'_>) -> Result<Option<T>> {
+    pub(super) async fn read(&self, entry: Entry<'_>) -> Result<Option<T>> {
         let stored = match entry.field {
             Some(field) => self.client.hget(entry.key, field).await?,
             None => self.client.get(entry.key).await?,
@@ -257,11 +254,11 @@ impl<T> Cache<T> {
         Ok(self.decode(entry, stored).await)
     }
 
-    fn encode(&self, value: &T) -> Result<Bytes> {
+    pub(super) fn encode(&self, value: &T) -> Result<Bytes> {
         (self.codec.encode)(value).map_err(|error| Error::invalid("value", error))
     }
 
-    async fn decode(&self, entry: Entry<'_>, stored: Option<Bytes>) -> Option<T> {
+    pub(super) async fn decode(&self, entry: Entry<'_>, stored: Option<Bytes>) -> Option<T> {
         let stored = stored?;
         if let Some(value) = (self.codec.decode)(&stored) {
             return Some(value);

@@ -9,12 +9,17 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Client, Error, ErrorReason, Result,
     retry::{self, Repeat},
-    rpc::{Counted, Rpc},
+    convert::to_wire,
+    rpc::{Counted, IdFields, Rpc},
     trace::{CallSpan, TraceParent},
 };
 
 /// A larger request goes alone, so that it does not hold up the small ones on the shared stream.
 const MAX_SHARED_SIZE: usize = 16 * 1024;
+
+/// An id that the client made up is kept for the call's timeout and this, for a repeat on its way.
+const ID_MARGIN: Duration = Duration::from_secs(1);
+const LONGEST_ID_TTL: Duration = Duration::from_hours(24);
 
 /// A request `R` that is not yet sent, and whose answer is a `T`.
 ///
@@ -29,7 +34,9 @@ pub struct Call<'a, R: Rpc, T> {
     /// Keeps the call off the shared stream.
     pub(super) alone: bool,
     pub(super) repeat: Repeat,
-    request_id: Option<fn(&mut R) -> &mut String>,
+    /// The answer to give when Tallybox cannot be reached, instead of an error.
+    pub(super) fallback: Option<fn() -> R::Response>,
+    request_id: Option<fn(&mut R) -> IdFields<'_>>,
 }
 
 impl Client {
@@ -46,6 +53,7 @@ impl Client {
             timeout: self.0.timeout,
             alone: false,
             repeat: Repeat::Harmful,
+            fallback: None,
             request_id: None,
         }
     }
@@ -79,12 +87,36 @@ impl<R: Counted, T> Call<'_, R, T> {
     /// Names this call, so that making it again, from any process, counts nothing and returns the
     /// first answer. Without this, the client makes up an id for its own retries.
     pub fn request_id(mut self, id: impl Into<String>) -> Self {
-        *self.request.request_id() = id.into();
+        *self.request.request_id().0 = id.into();
+        self
+    }
+
+    /// How long the server remembers the `request_id`, instead of its `request_id_retention`.
+    pub fn request_id_ttl(mut self, ttl: Duration) -> Self {
+        *self.request.request_id().1 = to_wire(ttl);
         self
     }
 }
 
-impl<R: Rpc, T> Call<'_, R, T> {
+impl<'a, R: Rpc, T> Call<'a, R, T> {
+    /// Answers with the whole protobuf response, for a field such as `replayed`.
+    pub fn raw(self) -> Call<'a, R, R::Response> {
+        self.answering(|response| response)
+    }
+
+    pub(super) fn answering<U>(self, answer: fn(R::Response) -> U) -> Call<'a, R, U> {
+        Call {
+            client: self.client,
+            request: self.request,
+            answer,
+            timeout: self.timeout,
+            alone: self.alone,
+            repeat: self.repeat,
+            fallback: self.fallback,
+            request_id: self.request_id,
+        }
+    }
+
     /// How long this call may take, instead of the client's timeout.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -98,7 +130,11 @@ impl<R: Rpc, T> Call<'_, R, T> {
         let result = timeout_at(deadline, self.attempts(span.context(), deadline)).await;
         let result = result.unwrap_or_else(|_| Err(Error::deadline_passed()));
         span.finish(result.as_ref().err());
-        result.map(self.answer)
+        match (result, self.fallback) {
+            (Err(error), Some(fallback)) if error.is_outage() => Ok(fallback()),
+            (result, _) => result,
+        }
+        .map(self.answer)
     }
 
     /// Gives a counting call the id that its retries need.
@@ -106,11 +142,12 @@ impl<R: Rpc, T> Call<'_, R, T> {
         let (Some(request_id), Repeat::Harmful) = (self.request_id, self.repeat) else {
             return;
         };
-        let id = request_id(&mut self.request);
+        let (id, kept_for) = request_id(&mut self.request);
         if !id.is_empty() {
             self.repeat = Repeat::Harmless;
         } else if self.client.0.retries > 0 {
             *id = format!("{:032x}", rand::random::<u128>());
+            *kept_for = to_wire(self.timeout.min(LONGEST_ID_TTL) + ID_MARGIN);
             self.repeat = Repeat::HarmlessHere;
         }
     }

@@ -1,6 +1,6 @@
 //! Why a call failed, and what that says about repeating it.
 
-use std::{error::Error as StdError, fmt::Display, iter};
+use std::{error::Error as StdError, fmt::Display, iter, time::Duration};
 
 use tonic::{Code, ConnectError, Status, TimeoutExpired};
 use tonic_types::StatusExt;
@@ -33,6 +33,7 @@ pub struct Error {
     message: String,
     /// The connection broke after the call may have been sent.
     lost: bool,
+    next_load_in: Option<Duration>,
 }
 
 const REASON_PREFIX: &str = "ERROR_REASON_";
@@ -53,6 +54,11 @@ impl Error {
         &self.message
     }
 
+    /// If this is another caller's failure to load an entry, the time until it is tried again.
+    pub fn next_load_in(&self) -> Option<Duration> {
+        self.next_load_in
+    }
+
     /// The reason as the server spells it, or else the code.
     pub(super) fn name(&self) -> String {
         match self.reason {
@@ -66,6 +72,11 @@ impl Error {
         self.code == Code::Unavailable
     }
 
+    /// Whether Tallybox or its Redis gave no answer, as opposed to refusing the call.
+    pub(super) fn is_outage(&self) -> bool {
+        matches!(self.code, Code::Unavailable | Code::DeadlineExceeded | Code::Unknown)
+    }
+
     pub(super) fn is_lost(&self) -> bool {
         self.lost
     }
@@ -76,6 +87,7 @@ impl Error {
             reason,
             message: message.into(),
             lost: false,
+            next_load_in: None,
         }
     }
 
@@ -112,6 +124,14 @@ impl Error {
     pub(super) fn undecodable(expected: &str) -> Self {
         let message = format!("the entry keeps being replaced by one that is no {expected}");
         Self::new(Code::FailedPrecondition, ErrorReason::WrongType, message)
+    }
+
+    pub(super) fn load_failed(message: &str, retry_after: Duration) -> Self {
+        let message = format!("another caller could not load the entry: {message}");
+        Self {
+            next_load_in: Some(retry_after),
+            ..Self::new(Code::Unavailable, ErrorReason::Unspecified, message)
+        }
     }
 
     pub(super) fn mismatched_answer() -> Self {

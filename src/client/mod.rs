@@ -21,6 +21,7 @@
 //! - Each RPC is a method of [`Client`] that returns a [`Call`]. Await it, or add it to a [`Batch`]
 //!   or a [`Transaction`].
 //! - [`Cache`] stores serde types, and loads a missing entry once across all processes.
+//! - [`Lock`] holds a lock, or a place of a semaphore, and renews it.
 //! - [`Builder`] sets the namespace, credentials, timeout, retries and pipelining.
 //! - [`Error`] tells whether a failed call may be repeated.
 //!
@@ -36,7 +37,9 @@ mod connection;
 mod convert;
 mod error;
 mod lease;
+mod lock;
 mod pipeline;
+mod read_through;
 mod retry;
 mod rpc;
 mod trace;
@@ -48,22 +51,26 @@ pub use tonic::Code;
 
 pub use self::{
     builder::Builder,
-    cache::Cache,
+    cache::{Cache, PrivateFailures, SharedFailures},
     call::Call,
     calls::{
         admin::{Backend, Status},
         batch::{Answers, Batch, Ticket, Transaction},
-        counters::Window,
+        counters::{Bounded, Window},
         keys::{KeyInfo, Page, Ttl},
-        leases::Lookup,
+        leases::{LoadFailure, Lookup},
+        locks::Place,
         pubsub::{Event, Subscription, Topic},
-        rate_limits::{Decision, Rule, RuleStatus},
+        rate_limits::{Decision, RuleStatus, Usage},
+        rules::{Calendar, Rule},
         sorted_sets::Rank,
     },
     error::{Error, Result},
+    lease::Loading,
+    lock::{Lock, LockBuilder},
 };
 use self::{connection::Connection, pipeline::Pipeline};
-pub use crate::pb::ErrorReason;
+pub use crate::pb::{Algorithm, ErrorReason};
 
 /// Compiles the manual's example with the doc tests.
 #[cfg(doctest)]

@@ -25,9 +25,12 @@ pub struct Sharing<R: Rpc> {
     pub unpack: fn(pb::OperationResult) -> Result<R::Response>,
 }
 
+/// A request's `request_id` and `request_id_ttl`.
+pub type IdFields<'a> = (&'a mut String, &'a mut Option<prost_types::Duration>);
+
 /// A request that an id makes safe to repeat.
 pub trait Counted: Rpc {
-    fn request_id(&mut self) -> &mut String;
+    fn request_id(&mut self) -> IdFields<'_>;
 }
 
 macro_rules! rpcs {
@@ -70,8 +73,8 @@ macro_rules! operations {
 macro_rules! counted {
     ($($request:ident),*) => {$(
         impl Counted for pb::$request {
-            fn request_id(&mut self) -> &mut String {
-                &mut self.request_id
+            fn request_id(&mut self) -> IdFields<'_> {
+                (&mut self.request_id, &mut self.request_id_ttl)
             }
         }
     )*};
@@ -80,6 +83,7 @@ macro_rules! counted {
 rpcs! {
     CacheService / Scan: ScanRequest => ScanResponse;
     CacheService / RemovePrefix: RemovePrefixRequest => RemovePrefixResponse;
+    CacheService / InvalidateTags: InvalidateTagsRequest => InvalidateTagsResponse;
     CacheService / Batch: BatchRequest => BatchResponse;
     CacheService / Transaction: TransactionRequest => TransactionResponse;
     AdminService / Status: StatusRequest => StatusResponse;
@@ -117,6 +121,11 @@ operations! {
     GetOrLease as GetOrLease: GetOrLeaseRequest => GetOrLeaseResponse;
     Fill as Fill: FillRequest => FillResponse;
     ReleaseLease as ReleaseLease: ReleaseLeaseRequest => ReleaseLeaseResponse;
+    InspectRateLimit as InspectRateLimit: InspectRateLimitRequest => InspectRateLimitResponse;
+    Acquire as Acquire: AcquireRequest => AcquireResponse;
+    Release as Release: ReleaseRequest => ReleaseResponse;
+    RenewLease as RenewLease: RenewLeaseRequest => RenewLeaseResponse;
+    ZRemRangeByRank as ZremRangeByRank: ZRemRangeByRankRequest => ZRemRangeByRankResponse;
     Publish as Publish: PublishRequest => PublishResponse;
 }
 
@@ -124,5 +133,6 @@ counted!(
     IncrRequest,
     IncrFixedWindowRequest,
     RateLimitRequest,
+    SetNxRequest,
     ZIncrByRequest
 );

@@ -8,10 +8,7 @@ local scripts = {}
 local function run(name, keys, args)
   if scripts[name] then return scripts[name](keys, args) end
   if not keys[1] then return redis.call(name, unpack(args)) end
-  local reply = redis.call(name, keys[1], unpack(args))
-  -- Lua's numbers are doubles, so a large count is read back as text.
-  if name == 'INCRBY' and math.abs(reply) >= 2 ^ 53 then return redis.call('GET', keys[1]) end
-  return reply
+  return redis.call(name, keys[1], unpack(args))
 end
 
 -- Runs a nested command. If it fails, its error is its reply, and the script goes on.

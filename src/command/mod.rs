@@ -1,18 +1,19 @@
 //! Redis commands as data: their arguments, their key, and what it takes to run them safely.
 
+mod once;
 mod reply;
 mod script;
 
 use std::{iter, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use sha2::{Digest, Sha256};
 
 pub use self::{
+    once::{Fingerprint, RequestId},
     reply::{ITEM_OVERHEAD, Reply, refusal},
-    script::{CLOCK, ONCE, Script},
+    script::{CLOCK, DIGITS, ONCE, Script},
 };
-use crate::namespace::{Helper, Key};
+use crate::namespace::Key;
 
 /// What a result takes in a gRPC reply, stored data aside; an error with no message fits too.
 pub const RESULT_OVERHEAD: usize = 64;
@@ -26,6 +27,8 @@ pub struct Command {
     /// Further keys that Redis is given, all in the slot of `key`.
     more_keys: Vec<Key>,
     pub args: Vec<Arg>,
+    /// How many of the last `args` are this call's own when it merges with others.
+    own_args: usize,
     pub effect: Effect,
     pub yields: Yields,
     /// Whether it only clears the way for the next command, which must not run before it.
@@ -75,6 +78,7 @@ impl Command {
             keyed: true,
             more_keys: Vec::new(),
             args: Vec::new(),
+            own_args: 0,
             effect: Effect::Read,
             yields: Yields::Nothing,
             preparatory: false,
@@ -99,6 +103,12 @@ impl Command {
     pub fn args<A: Into<Arg>>(mut self, args: impl IntoIterator<Item = A>) -> Self {
         self.args.extend(args.into_iter().map(Into::into));
         self
+    }
+
+    /// An argument in which calls may differ and still merge. These come after all the others.
+    pub fn own_arg(mut self, arg: impl Into<Arg>) -> Self {
+        self.own_args += 1;
+        self.arg(arg)
     }
 
     /// Gives Redis these keys after its own.
@@ -146,33 +156,33 @@ impl Command {
 
     /// Whether this call of a mergeable script could do the work of `other` too.
     pub fn can_merge(&self, other: &Command) -> bool {
+        let (shared, own) = other.split_args();
+        // A repeat of an id must run later, to find the record that the first call leaves.
+        let repeats = |record| self.keys().any(|key| key == record);
         self.verb == other.verb
-            && match other.fingerprint() {
-                None => self.args == other.args,
-                // A repeat of an id must run later, to find the record that the first call leaves.
-                Some((_, shared)) => {
-                    let record = other.keys().next();
-                    self.args.starts_with(shared) && self.keys().all(|key| Some(key) != record)
-                }
-            }
+            && self.args.starts_with(shared)
+            && (!own.is_empty() || self.args.len() == shared.len())
+            && !other.id_record().is_some_and(repeats)
     }
 
     pub fn merge(&mut self, other: &Command) {
         self.more_keys.extend(other.keys().cloned());
-        self.args
-            .extend(other.fingerprint().map(|(own, _)| own.clone()));
+        self.args.extend_from_slice(other.split_args().1);
     }
 
     /// The keys that it works on, without the record of a request id.
     pub fn data_keys(&self) -> impl Iterator<Item = &Key> {
-        self.keys().skip(usize::from(self.fingerprint().is_some()))
+        self.keys().skip(usize::from(self.id_record().is_some()))
     }
 
-    /// Of a command from [`Self::once`]: the argument that is its own, and those before it.
-    fn fingerprint(&self) -> Option<(&Arg, &[Arg])> {
-        self.args
-            .split_last()
-            .filter(|_| matches!(self.verb, Verb::Script(script) if script.is_once()))
+    /// The arguments that merged calls share, and this call's own.
+    fn split_args(&self) -> (&[Arg], &[Arg]) {
+        self.args.split_at(self.args.len() - self.own_args)
+    }
+
+    fn id_record(&self) -> Option<&Key> {
+        let is_once = matches!(self.verb, Verb::Script(script) if script.is_once());
+        self.more_keys.first().filter(|_| is_once)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
@@ -204,32 +214,6 @@ impl Command {
             .chain(inner.more_keys);
         self.with_keys(keys).arg(name).args(counts).args(inner.args)
     }
-
-    /// Makes a repeat of `request_id` on this key return the first reply and change nothing.
-    pub fn once(self, request_id: &str, retention: Duration) -> Self {
-        let id = digest([self.key.as_bytes(), request_id.as_bytes()].map(Arg::copy));
-        let keys = self.keys().map(|key| Arg::copy(key.as_bytes()));
-        let request = digest(
-            iter::once(self.verb.name().into())
-                .chain(keys)
-                .chain(self.args.iter().cloned()),
-        );
-
-        let script = match self.verb {
-            Verb::Plain(_) => &ONCE,
-            Verb::Script(script) => script.once(),
-        };
-        let record = self.key.helper(Helper::RequestId, &id[..16]);
-        Self {
-            overhead: self.overhead,
-            ..Self::read(script, self.key.clone())
-        }
-        .effect(Effect::Deduplicated)
-        .on_keys([record])
-        .arg(retention)
-        .nest(self)
-        .arg(Arg::copy(&request[..8]))
-    }
 }
 
 /// Most operations are one command.
@@ -240,17 +224,6 @@ impl IntoIterator for Command {
     fn into_iter(self) -> Self::IntoIter {
         iter::once(self)
     }
-}
-
-fn digest(parts: impl IntoIterator<Item = Arg>) -> [u8; 32] {
-    let mut digest = Sha256::new();
-    for part in parts {
-        part.with_bytes(|bytes| {
-            digest.update((bytes.len() as u64).to_le_bytes());
-            digest.update(bytes);
-        });
-    }
-    digest.finalize().into()
 }
 
 impl Verb {
@@ -301,6 +274,13 @@ impl Arg {
     }
 }
 
+/// What is missing reaches a script as the empty string.
+impl<A: Into<Arg>> From<Option<A>> for Arg {
+    fn from(arg: Option<A>) -> Self {
+        arg.map_or("".into(), Into::into)
+    }
+}
+
 impl From<Bytes> for Arg {
     fn from(bytes: Bytes) -> Self {
         Self::Bytes(bytes)
@@ -316,6 +296,13 @@ impl From<&'static str> for Arg {
 impl From<String> for Arg {
     fn from(text: String) -> Self {
         Self::Bytes(text.into())
+    }
+}
+
+/// For a key that a script reaches without naming it to Redis.
+impl From<Key> for Arg {
+    fn from(key: Key) -> Self {
+        Self::Bytes(key.into_bytes())
     }
 }
 

@@ -26,6 +26,20 @@ impl Reply {
         matches!(self.0, Value::Nil)
     }
 
+    pub fn is_list(&self) -> bool {
+        matches!(self.0, Value::Array(_))
+    }
+
+    /// Of a command with a request id: its reply, and whether that is an earlier one again.
+    pub fn or_replayed(self) -> (Self, bool) {
+        match self.0 {
+            Value::Array(mut items) if matches!(&*items, [Value::SimpleString(word), _] if word == "REPLAYED") => {
+                (Self(items.swap_remove(1)), true)
+            }
+            reply => (Self(reply), false),
+        }
+    }
+
     /// Whether a write took place: `OK` or a positive count, against nil or zero.
     pub fn applied(&self) -> bool {
         !matches!(self.0, Value::Nil | Value::Int(0))
@@ -75,6 +89,14 @@ impl Reply {
     /// `what` names the string, should it not be UTF-8.
     pub fn text(self, what: &'static str) -> Result<String> {
         String::from_utf8(self.vec()?).map_err(|_| Error::NotUtf8(what))
+    }
+
+    /// A value for a response that has both `value` and `text`, of which one stays empty.
+    pub fn value_or_text(self, as_text: bool) -> Result<(Bytes, String)> {
+        Ok(match as_text {
+            true => (Bytes::new(), self.text("value")?),
+            false => (self.bytes()?, String::new()),
+        })
     }
 
     /// The items of an array, each of which may be an error of its own.
@@ -138,9 +160,10 @@ pub fn refusal(error: &ServerError) -> Error {
         "OOM" => Error::RedisOutOfMemory,
         "OVERSIZE" => Error::ReplyTooLarge,
         "REUSED" => Error::RequestIdReused,
+        "NOTUTF8" => Error::NotUtf8("value"),
         "CROWDED" => Error::invalid(
             "rules",
-            "adds to too many periods in use on this key and subkey",
+            "adds to too many rules in use on this key and subkey",
         ),
         "CROSSSLOT" => Error::CrossSlot,
         "ERR" if details.contains("not an integer") => Error::NotAnInteger,

@@ -10,6 +10,9 @@ use super::ITEM_OVERHEAD;
 /// Defines `now_ms()`.
 pub const CLOCK: &str = include_str!("clock.lua");
 
+/// Defines `digits()`, for every computed number that goes to a command.
+pub const DIGITS: &str = include_str!("digits.lua");
+
 /// Runs a plain command once for a request id. See [`Script::once`] for a script.
 pub static ONCE: Script = Script::once_per_id();
 
@@ -58,7 +61,8 @@ impl Script {
         self.constants(&[("ITEM_OVERHEAD", ITEM_OVERHEAD)])
     }
 
-    /// It takes the keys of several calls at once, and answers each in turn.
+    /// It takes the keys and own arguments of several calls at once. It answers them in one flat
+    /// list of equal parts, and a single call by its part alone.
     pub const fn mergeable(mut self) -> Self {
         self.mergeable = true;
         self

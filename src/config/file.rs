@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use secrecy::SecretString;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
-use super::parse;
+use super::{parse, policy::RuleTable};
 use crate::namespace::Namespace;
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub struct File {
     pub namespaces: HashMap<Namespace, NamespaceTable>,
     pub clients: Vec<ClientTable>,
     pub backends: Vec<BackendTable>,
-    /// Everything but the clients, which alone can change while the server runs.
+    /// Everything but the clients and the policies, which alone can change while the server runs.
     pub fixed: toml::Table,
 }
 
@@ -31,6 +31,8 @@ pub struct NamespaceTable {
     /// `Some(None)` for "never".
     #[serde(default, deserialize_with = "duration_or_never")]
     pub default_ttl: Option<Option<Duration>>,
+    #[serde(default)]
+    pub policies: HashMap<String, Vec<RuleTable>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -44,10 +46,12 @@ pub struct ClientTable {
     pub access: Access,
 }
 
-/// What a client may do. Each level includes those before it.
+/// What a client may do. Each level includes those before it, except that `Read` lacks `Limit`.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
+    /// Being charged against limits that the settings give.
+    Limit,
     Read,
     Write,
     Admin,
@@ -87,12 +91,25 @@ impl File {
         })?;
         Ok(Self {
             clients: take(&mut table, "clients")?,
-            fixed: table.clone(),
+            fixed: without_policies(table.clone()),
             namespaces: take(&mut table, "namespaces")?,
             backends: take(&mut table, "backends")?,
             scalars: table.into_iter().map(scalar).collect::<Result<_>>()?,
         })
     }
+}
+
+fn without_policies(mut table: toml::Table) -> toml::Table {
+    if let Some(toml::Value::Table(mut namespaces)) = table.remove("namespaces") {
+        namespaces.retain(|_, namespace| {
+            namespace.as_table_mut().is_none_or(|settings| {
+                settings.remove("policies");
+                !settings.is_empty()
+            })
+        });
+        table.extend((!namespaces.is_empty()).then(|| ("namespaces".into(), namespaces.into())));
+    }
+    table
 }
 
 fn take<T: DeserializeOwned + Default>(table: &mut toml::Table, name: &str) -> Result<T> {

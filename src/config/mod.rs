@@ -3,6 +3,7 @@
 mod backend;
 mod file;
 pub mod parse;
+mod policy;
 mod redis_url;
 mod settings;
 
@@ -12,10 +13,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
 
 pub use self::{
     backend::{BackendConfig, PasswordSource},
     file::{Access, ClientTable, File},
+    policy::{Policies, Policy},
     redis_url::RedisUrl,
     settings::*,
 };
@@ -29,6 +32,8 @@ pub struct Config {
     pub clients: Vec<ClientTable>,
     /// Empty when the embedded Redis is to be used.
     pub backends: Vec<BackendConfig>,
+    /// Replaced when the settings file changes.
+    pub policies: ArcSwap<Policies>,
     namespaces: HashMap<Namespace, file::NamespaceTable>,
     fixed: toml::Table,
 }
@@ -59,6 +64,7 @@ impl Config {
             settings,
             clients: file.clients,
             backends,
+            policies: ArcSwap::from_pointee(Policies::new(&file.namespaces)?),
             namespaces: file.namespaces,
             fixed: file.fixed,
         };

@@ -184,7 +184,7 @@ pub struct Limits {
     /// Largest request message
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = size)]
     pub max_request_size: usize,
-    /// Most operations in a batch, and most keys, members or fields in an operation
+    /// Most operations in a batch, and most keys, members or fields in an operation or a Transaction
     #[arg(long, value_name = "COUNT", default_value = "10000", value_parser = count)]
     pub max_items: usize,
     /// Most operations, and most guards, in a Transaction
@@ -202,7 +202,7 @@ pub struct Limits {
     /// How far a subscriber may fall behind before it loses messages and is told of a gap
     #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = size)]
     pub subscriber_buffer: usize,
-    /// Most GetOrLease calls waiting for a Fill
+    /// Most calls waiting for a Fill or for a lock
     #[arg(long, value_name = "COUNT", default_value = "16384", value_parser = count)]
     pub max_waiters: usize,
 }

@@ -17,7 +17,7 @@ use crate::{
     config::Access,
     error::{Error, Result},
     namespace::Namespace,
-    ops::{self, Batch, EnvoyCheck, Op, Scope, Transaction},
+    ops::{self, Batch, EnvoyCheck, Procedure, Progress, Scope, Transaction},
     pb::{self, envoy::service::ratelimit::v3 as envoy},
     telemetry::metrics::Tally,
 };
@@ -114,27 +114,45 @@ impl Call {
         Ok(exchange)
     }
 
-    pub async fn run<O: Op>(&self, op: O) -> Result<O::Response> {
+    pub async fn run<O: Procedure>(&self, op: O) -> Result<O::Response> {
         let mut tally = Tally::default();
         let response = self.run_with(op, &mut tally).await;
         self.engine().metrics.count(tally);
         response
     }
 
-    pub(super) async fn run_with<O: Op>(&self, op: O, tally: &mut Tally) -> Result<O::Response> {
-        let mut exchange = Exchange::new(self.caller());
-        let group = exchange.add(ops::plan(&op, &self.scope())?, 0, self.span.as_deref())?;
-        exchange.finish(group).await;
-        ops::decode(op, &mut exchange.results(group), tally)
+    pub(super) async fn run_with<O: Procedure>(&self, op: O, tally: &mut Tally) -> Result<O::Response> {
+        let mut commands = Vec::with_capacity(1);
+        let pending = ops::plan(op, &self.scope(), &mut commands)?;
+        let mut exchange = self.exchange(commands, 0).await?;
+        let progress = ops::decode::<O>(pending, &mut exchange.results(0), tally)?;
+        self.complete(progress).await
+    }
+
+    /// Takes the further round trips that an operation or a batch needs, if any.
+    pub(super) async fn complete<R>(&self, mut progress: Progress<R>) -> Result<R> {
+        loop {
+            let (commands, next) = match progress {
+                Progress::Done(response) => return Ok(response),
+                Progress::Continue(commands, next) => (commands, next),
+            };
+            let count = commands.len();
+            // Boxed, to keep it out of every call's future.
+            let mut exchange = Box::pin(self.exchange(commands, 0)).await;
+            progress = self.tallying(|_, failed| match &mut exchange {
+                Ok(exchange) => next.resume(&mut exchange.results(0), failed),
+                // Something may have been applied by now, so the operations fail one by one.
+                Err(error) => next.resume(&mut std::iter::repeat_n(Err(error.clone()), count), failed),
+            })?;
+        }
     }
 
     pub async fn batch(&self, request: pb::BatchRequest) -> Result<pb::BatchResponse> {
         let (batch, commands) = Batch::plan(request.operations, &self.scope())?;
         let mut exchange = self.exchange(commands, batch.overhead()).await?;
-        Ok(pb::BatchResponse {
-            results: self
-                .tallying(|tally, failed| batch.decode(exchange.results(0), tally, failed)),
-        })
+        let progress = self.tallying(|tally, failed| batch.decode(exchange.results(0), tally, failed));
+        let results = self.complete(progress).await?;
+        Ok(pb::BatchResponse { results })
     }
 
     pub async fn transaction(

@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use futures_util::future::join_all;
+
 use super::{Call, Observation, Rpc};
 use crate::{
     backend::Exchange, capacity::Charge, error::Result, ops::Batch, pb, telemetry::traces::Parent,
@@ -89,25 +91,21 @@ impl<'a> Chunk<'a> {
             .take(ready)
             .map(|message| message.group);
         let charge = self.exchange.charge_for(groups);
-        let answers = self.call.tallying(|tally, failed| {
-            let answer = |Message {
-                              id,
-                              batch,
-                              group,
-                              traceparent,
-                              observation,
-                          }| {
-                let results = batch.decode(self.exchange.results(group), tally, failed);
-                observation.finish(
-                    self.call.engine(),
-                    self.rpc,
-                    parent(&traceparent, self.call),
-                    None,
-                );
-                pb::PipelineResponse { id, results }
+        let messages: Vec<_> = self.call.tallying(|tally, failed| {
+            let decode = |message: Message| {
+                let progress = message.batch.decode(self.exchange.results(message.group), tally, failed);
+                (message.id, progress, message.traceparent, message.observation)
             };
-            self.messages.drain(..ready).map(answer).collect()
+            self.messages.drain(..ready).map(decode).collect()
         });
+        let (call, rpc) = (self.call, self.rpc);
+        let answer = async |(id, progress, traceparent, observation): (_, _, String, Observation)| {
+            // A batch fails only in its operations.
+            let results = call.complete(progress).await.unwrap_or_default();
+            observation.finish(call.engine(), rpc, parent(&traceparent, call), None);
+            pb::PipelineResponse { id, results }
+        };
+        let answers = join_all(messages.into_iter().map(answer)).await;
         Some((answers, charge))
     }
 }

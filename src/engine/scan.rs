@@ -15,6 +15,7 @@ const STEPS_PER_PAGE: usize = 200;
 impl Call {
     pub async fn scan(&self, request: pb::ScanRequest) -> Result<pb::ScanResponse> {
         let scope = self.scope();
+        scope.access.require(crate::config::Access::Read)?;
         let pattern = scope.prefix("prefix", &request.prefix)?.pattern();
         let page_size = match usize::try_from(request.page_size) {
             Ok(0) => DEFAULT_PAGE_SIZE.min(scope.limits().max_items),

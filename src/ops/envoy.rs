@@ -47,7 +47,7 @@ impl EnvoyCheck {
 
 impl Op for EnvoyCheck {
     type Response = RateLimitResponse;
-    const ACCESS: Access = Access::Write;
+    const ACCESS: Access = Access::Limit;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         Ok(self.resolved.charges().map(

@@ -8,6 +8,8 @@ mod hash;
 mod items;
 mod key;
 mod lease;
+mod lock;
+mod procedure;
 mod publish;
 mod rate_limit;
 mod scope;
@@ -18,7 +20,10 @@ mod value;
 pub use self::{
     batch::Batch,
     envoy::EnvoyCheck,
-    scope::{Scope, non_negative},
+    lease::{LeaseAttempt, lease_signal},
+    lock::lock_signal,
+    procedure::{Procedure, Progress},
+    scope::Scope,
     transaction::Transaction,
 };
 use crate::{
@@ -48,6 +53,9 @@ macro_rules! operations {
             "IncrFixedWindow" IncrFixedWindow IncrFixedWindowRequest,
             "RateLimit" RateLimit RateLimitRequest,
             "ResetRateLimit" ResetRateLimit ResetRateLimitRequest,
+            "InspectRateLimit" InspectRateLimit InspectRateLimitRequest,
+            "Acquire" Acquire AcquireRequest,
+            "Release" Release ReleaseRequest,
             "ZAdd" Zadd ZAddRequest,
             "ZIncrBy" ZincrBy ZIncrByRequest,
             "ZRank" Zrank ZRankRequest,
@@ -56,12 +64,14 @@ macro_rules! operations {
             "ZRangeByScore" ZrangeByScore ZRangeByScoreRequest,
             "ZRem" Zrem ZRemRequest,
             "ZRemRangeByScore" ZremRangeByScore ZRemRangeByScoreRequest,
+            "ZRemRangeByRank" ZremRangeByRank ZRemRangeByRankRequest,
             "HGet" Hget HGetRequest,
             "HGetAll" HgetAll HGetAllRequest,
             "HSet" Hset HSetRequest,
             "HDel" Hdel HDelRequest,
             "GetOrLease" GetOrLease GetOrLeaseRequest,
             "Fill" Fill FillRequest,
+            "RenewLease" RenewLease RenewLeaseRequest,
             "ReleaseLease" ReleaseLease ReleaseLeaseRequest,
             "Publish" Publish PublishRequest,
         }
@@ -76,13 +86,16 @@ static FAMILY_SCRIPTS: &[&[&Script]] = &[
     items::SCRIPTS,
     key::SCRIPTS,
     lease::SCRIPTS,
+    lock::SCRIPTS,
     rate_limit::SCRIPTS,
     sorted_set::SCRIPTS,
     value::SCRIPTS,
 ];
 
+/// An operation of one round trip, whose request is all that it needs to read the replies. Any
+/// other is a [`Procedure`].
 pub trait Op: Sized {
-    type Response;
+    type Response: Send + 'static;
     const ACCESS: Access;
 
     /// Validates the request, and says what Redis is to do.
@@ -90,28 +103,26 @@ pub trait Op: Sized {
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response>;
 
-    /// The access needed, where it depends on the request.
-    fn access(&self) -> Access {
-        Self::ACCESS
-    }
-
     /// Counts the response toward the hit and rate limit metrics.
     fn tally(_: &Self::Response, _: &mut Tally) {}
 }
 
 /// The only way from a request to its commands, so that no route can skip the permission check.
-pub fn plan<O: Op>(op: &O, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-    scope.access.require(op.access())?;
-    op.plan(scope)
+pub fn plan<P: Procedure>(
+    request: P,
+    scope: &Scope<'_>,
+    commands: &mut Vec<Command>,
+) -> Result<P::Pending> {
+    scope.access.require(request.access(scope))?;
+    request.begin(scope, commands)
 }
 
-pub fn decode<O: Op>(
-    op: O,
+pub fn decode<P: Procedure>(
+    pending: P::Pending,
     replies: &mut dyn Iterator<Item = Result<Reply>>,
     tally: &mut Tally,
-) -> Result<O::Response> {
-    op.decode(Replies(replies))
-        .inspect(|response| O::tally(response, tally))
+) -> Result<Progress<P::Response>> {
+    P::resume(pending, Replies(replies), tally)
 }
 
 /// The replies to one operation's commands, preparatory ones aside.
@@ -119,6 +130,11 @@ pub struct Replies<'a>(&'a mut dyn Iterator<Item = Result<Reply>>);
 
 impl Replies<'_> {
     fn one(mut self) -> Result<Reply> {
+        self.first()
+    }
+
+    /// Leaves the rest to be read.
+    fn first(&mut self) -> Result<Reply> {
         self.next().unwrap_or_else(|| Ok(Reply::default()))
     }
 
@@ -145,13 +161,5 @@ impl Iterator for Replies<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.0.next()
-    }
-}
-
-/// Durations from Redis are far within protobuf's range.
-fn to_proto(duration: std::time::Duration) -> prost_types::Duration {
-    prost_types::Duration {
-        seconds: duration.as_secs() as i64,
-        nanos: duration.subsec_nanos() as i32,
     }
 }

@@ -5,15 +5,17 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::{
-    command::{Arg, Command},
+    command::{Arg, RequestId},
+    duration::{non_negative, optional},
     config::{Access, Config, Limits},
     error::{Error, Result},
     namespace::{Key, Namespace, Prefix},
     pb,
 };
 
-/// The bound that `google.protobuf.Duration` sets: 10,000 years.
-const MOST_SECONDS: i64 = 315_576_000_000;
+/// The server itself may send a command again for this many times `redis_timeout`: one to miss its
+/// reply, one of repeats, and one for the last of them to arrive. Its id must outlast that.
+const TIMEOUTS_OF_REPEATS: u32 = 3;
 
 pub struct Scope<'a> {
     pub namespace: &'a Namespace,
@@ -103,12 +105,33 @@ impl Scope<'_> {
         }
     }
 
-    /// Makes a command safe to repeat, if the caller gave it an id.
-    pub fn once(&self, request_id: &str, command: Command) -> Result<Command> {
-        Ok(match self.short("request_id", request_id)? {
-            "" => command,
-            id => command.once(id, self.config.settings.data.request_id_retention),
-        })
+    /// What makes a command safe to repeat, if the caller gave it an id.
+    pub fn request_id<'r>(
+        &self,
+        id: &'r str,
+        ttl: Option<prost_types::Duration>,
+    ) -> Result<Option<RequestId<'r>>> {
+        let settings = &self.config.settings;
+        let (least, most) = (
+            settings.redis.redis_timeout * TIMEOUTS_OF_REPEATS,
+            settings.data.request_id_retention,
+        );
+        let retention = optional("request_id_ttl", ttl)?.map_or(most, |ttl| ttl.max(least).min(most));
+        Ok((!self.short("request_id", id)?.is_empty()).then_some(RequestId { id, retention }))
+    }
+}
+
+/// Shortens a TTL by a random time up to `jitter`.
+pub fn jittered(
+    ttl: Option<Duration>,
+    jitter: Option<prost_types::Duration>,
+) -> Result<Option<Duration>> {
+    match (ttl, jitter.map(|jitter| non_negative("jitter", jitter)).transpose()?) {
+        (_, None | Some(Duration::ZERO)) => Ok(ttl),
+        (Some(ttl), Some(jitter)) if jitter < ttl => {
+            Ok(Some(ttl - rand::random_range(Duration::ZERO..=jitter)))
+        }
+        _ => Err(Error::invalid("jitter", "needs a TTL that is longer than itself")),
     }
 }
 
@@ -123,6 +146,12 @@ impl Expiry {
     }
 }
 
+impl From<Option<Duration>> for Expiry {
+    fn from(ttl: Option<Duration>) -> Self {
+        ttl.map_or(Self::Never, Self::After)
+    }
+}
+
 pub fn within(field: &'static str, size: usize, setting: &'static str, limit: usize) -> Result<()> {
     if size > limit {
         Err(Error::PastLimit {
@@ -133,61 +162,6 @@ pub fn within(field: &'static str, size: usize, setting: &'static str, limit: us
     } else {
         Ok(())
     }
-}
-
-pub fn non_negative(field: &'static str, duration: prost_types::Duration) -> Result<Duration> {
-    let prost_types::Duration { seconds, nanos } = duration;
-    if seconds < 0 || nanos < 0 {
-        Err(Error::invalid(field, "must not be negative"))
-    } else if seconds > MOST_SECONDS || nanos > 999_999_999 {
-        Err(Error::invalid(field, "is not a valid duration"))
-    } else {
-        Ok(Duration::new(seconds as u64, nanos as u32))
-    }
-}
-
-/// A positive duration, if one is given.
-pub fn optional(
-    field: &'static str,
-    duration: Option<prost_types::Duration>,
-) -> Result<Option<Duration>> {
-    match duration
-        .map(|duration| non_negative(field, duration))
-        .transpose()?
-    {
-        Some(Duration::ZERO) => Err(Error::invalid(field, "must be positive")),
-        duration => Ok(duration),
-    }
-}
-
-pub fn required(field: &'static str, duration: Option<prost_types::Duration>) -> Result<Duration> {
-    optional(field, duration)?.ok_or_else(|| Error::invalid(field, "must be given"))
-}
-
-/// A window or a period. Rounding one would change the rate that the caller asked for.
-pub fn whole_millis(
-    field: &'static str,
-    duration: Option<prost_types::Duration>,
-    most_days: u64,
-) -> Result<Duration> {
-    let duration = required(field, duration)?;
-    if duration.subsec_nanos() % 1_000_000 != 0 {
-        return Err(Error::invalid(
-            field,
-            "must be a whole number of milliseconds",
-        ));
-    }
-    at_most_days(field, duration, most_days)
-}
-
-pub fn at_most_days(field: &'static str, duration: Duration, days: u64) -> Result<Duration> {
-    if duration > Duration::from_secs(days * 86_400) {
-        return Err(Error::invalid(
-            field,
-            format!("must be at most {} hours", days * 24),
-        ));
-    }
-    Ok(duration)
 }
 
 /// A `oneof` that gives the same bytes in either of two fields.

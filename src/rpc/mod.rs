@@ -51,11 +51,17 @@ macro_rules! plain_operations {
 
 const OPERATIONS: &[(&str, Handler)] = operations!(plain_operations);
 
-/// These come after the operations, and so GetOrLease, which waits here, replaces its namesake.
+/// These come after the operations, and so GetOrLease and Acquire, which wait here, replace their
+/// namesakes.
 const OTHER_METHODS: &[(&str, Handler)] = &[
     (
         "tallybox.v1.CacheService/GetOrLease",
         unary!(Call::get_or_lease),
+    ),
+    ("tallybox.v1.CacheService/Acquire", unary!(Call::acquire)),
+    (
+        "tallybox.v1.CacheService/InvalidateTags",
+        unary!(Call::run::<pb::InvalidateTagsRequest>),
     ),
     ("tallybox.v1.CacheService/Scan", unary!(Call::scan)),
     (

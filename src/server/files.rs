@@ -1,4 +1,5 @@
-//! What the server reads from files and keeps up to date: clients, certificates and Envoy's limits.
+//! What the server reads from files and keeps up to date: clients, policies, certificates and
+//! Envoy's limits.
 //!
 //! Files are compared by content rather than watched. That works on every file system, and sees
 //! through the symlink swap by which Kubernetes updates a Secret or a ConfigMap.
@@ -13,7 +14,7 @@ use tokio::time::sleep;
 use super::{connection::Front, tls};
 use crate::{
     auth::Clients,
-    config::{ClientTable, Config, File},
+    config::{ClientTable, Config, File, Policies},
     engine::Engine,
     envoy,
 };
@@ -66,7 +67,7 @@ impl Watched {
         let settings = &engine.config.settings;
         let tables = Mutex::new(engine.config.clients.clone());
         tokio::join!(
-            on_change("clients", engine, clients, client_files, || reload_clients(
+            on_change("clients and policies", engine, clients, client_files, || reload_clients(
                 engine,
                 &mut tables.lock()
             )),
@@ -83,15 +84,18 @@ impl Watched {
     }
 }
 
-/// A broken settings file keeps the old tables. A client whose token is gone is revoked.
+/// A broken settings file keeps the old tables, and a bad policy the old policies. A client whose
+/// token is gone is revoked.
 fn reload_clients(engine: &Engine, tables: &mut Vec<ClientTable>) -> Result<()> {
     let had_clients = !tables.is_empty();
     let reread = settings_file(&engine.config).map(|path| {
         let file = File::read(&path)?;
         if engine.config.is_outdated_by(&file) {
-            tracing::warn!("settings other than [[clients]] have changed, and need a restart");
+            tracing::warn!("settings other than [[clients]] and policies have changed, and need a restart");
         }
         *tables = file.clients;
+        let policies = Policies::new(&file.namespaces)?;
+        engine.config.policies.store(Arc::new(policies));
         anyhow::Ok(())
     });
     let (clients, faults) = Clients::load(tables);

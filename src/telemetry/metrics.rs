@@ -1,5 +1,7 @@
 //! Prometheus metrics. Every label's values come from the code or the settings, never from a call.
 
+use std::sync::Arc;
+
 use prometheus_client::{
     encoding::text,
     metrics::{
@@ -12,10 +14,13 @@ use prometheus_client::{
 };
 use tonic::Code;
 
-use crate::error::Error;
+use crate::{config::Policy, error::Error};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Named = [(&'static str, String); 1];
+
+/// A rule of a policy, and what it said.
+type RuleLabels = [(&'static str, String); 4];
 
 pub struct Metrics {
     registry: Registry,
@@ -26,6 +31,7 @@ pub struct Metrics {
     misses: Counter,
     allowed: Counter,
     denied: Counter,
+    policy_decisions: Family<RuleLabels, Counter>,
     pub redis_duration: Histogram,
     pub redis_connections: Gauge,
     pub redis_retries: Counter,
@@ -55,6 +61,8 @@ pub struct Tally {
     misses: u64,
     allowed: u64,
     denied: u64,
+    /// A policy, and a bit for each of its rules that denied the cost.
+    policies: Vec<(Arc<Policy>, u32)>,
 }
 
 impl Tally {
@@ -64,6 +72,12 @@ impl Tally {
         } else {
             &mut self.misses
         }) += 1;
+    }
+
+    /// What each rule of a policy said, in order.
+    pub fn policy(&mut self, policy: Arc<Policy>, allowed: impl Iterator<Item = bool>) {
+        let bits = allowed.zip(0..).map(|(allowed, rule)| u32::from(!allowed) << rule);
+        self.policies.push((policy, bits.sum()));
     }
 
     pub fn decision(&mut self, allowed: bool) {
@@ -121,6 +135,11 @@ impl Default for Metrics {
             misses: lookups.get_or_create_owned(&[("result", "miss")]),
             allowed: decisions.get_or_create_owned(&[("result", "allowed")]),
             denied: decisions.get_or_create_owned(&[("result", "denied")]),
+            policy_decisions: new(
+                registry,
+                "policy_decisions",
+                "Rate limit checks by policy, by what each of its rules said",
+            ),
             redis_duration: add(
                 registry,
                 "redis_duration_seconds",
@@ -161,7 +180,7 @@ impl Default for Metrics {
                 "Bytes that count toward max_bytes_in_flight",
             ),
             subscribers: new(registry, "subscribers", "Open Subscribe streams"),
-            waiters: new(registry, "waiters", "GetOrLease calls waiting for a Fill"),
+            waiters: new(registry, "waiters", "Calls waiting for a Fill or for a lock"),
             tasks: new(registry, "tasks", "Live asynchronous tasks"),
             reload_failures: new(
                 registry,
@@ -196,7 +215,20 @@ impl Metrics {
             misses,
             allowed,
             denied,
+            policies,
         } = tally;
+        for (policy, denials) in policies {
+            for (index, rule) in policy.rules.iter().enumerate() {
+                let result = ["allowed", "denied"][(denials >> index & 1) as usize];
+                let labels = [
+                    ("namespace", policy.namespace.to_string()),
+                    ("policy", policy.name.clone()),
+                    ("rule", rule.name.clone()),
+                    ("result", result.into()),
+                ];
+                self.policy_decisions.get_or_create(&labels).inc();
+            }
+        }
         for (counter, more) in [
             (&self.hits, hits),
             (&self.misses, misses),

@@ -19,6 +19,15 @@ pub struct Window {
     pub reset_after: Duration,
 }
 
+/// A counter after an increment that has a bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounded {
+    /// The count, which is unchanged if `refused`.
+    pub value: i64,
+    /// Whether the bound stopped it.
+    pub refused: bool,
+}
+
 /// # Counters
 impl Client {
     /// Reads a counter.
@@ -56,12 +65,34 @@ impl Client {
     }
 }
 
-impl Call<'_, pb::IncrRequest, i64> {
+impl<'a, T> Call<'a, pb::IncrRequest, T> {
     /// Adds this instead of one. It may be zero or negative.
     pub fn by(mut self, amount: i64) -> Self {
         self.request.by = Some(amount);
         self
     }
+
+    /// Refuses a decrement that would end below this.
+    pub fn min(mut self, min: i64) -> Call<'a, pb::IncrRequest, Bounded> {
+        self.request.min = Some(min);
+        self.answering(bounded)
+    }
+
+    /// Refuses an increment that would end above this.
+    pub fn max(mut self, max: i64) -> Call<'a, pb::IncrRequest, Bounded> {
+        self.request.max = Some(max);
+        self.answering(bounded)
+    }
+
+    /// Gives the counter this TTL if it has none.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.request.ttl = to_wire(ttl);
+        self
+    }
+}
+
+fn bounded(pb::IncrResponse { value, refused, .. }: pb::IncrResponse) -> Bounded {
+    Bounded { value, refused }
 }
 
 impl Call<'_, pb::IncrFixedWindowRequest, Window> {

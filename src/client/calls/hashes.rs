@@ -23,6 +23,7 @@ impl Client {
         let request = pb::HGetRequest {
             key: key.into(),
             field: field.into(),
+            as_text: false,
         };
         self.read(request, |response| response.found.then_some(response.value))
     }
@@ -64,7 +65,7 @@ impl Client {
         let request = pb::HDelRequest {
             key: key.into(),
             fields: strings(fields),
-            if_value: None,
+            ..Default::default()
         };
         self.write(request, |response| unsigned(response.removed))
     }

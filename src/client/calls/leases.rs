@@ -5,17 +5,30 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::{
-    client::{Call, Client, convert::to_wire},
+    client::{Call, Client, convert::{from_wire, strings, to_wire, unsigned}},
     pb,
 };
 
-/// An entry, a lease, or both. With neither, the wait for another caller ran out.
+/// An entry, a lease, or both. With neither, the last load failed or the wait ran out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lookup {
     /// The value, on a hit.
     pub value: Option<Bytes>,
     /// If set, this caller is to load the entry, and then fill it or release the lease.
     pub lease: Option<String>,
+    /// Whether the hit has less TTL left than `refresh_before`.
+    pub stale: bool,
+    /// Why the last load failed, if no other may start yet.
+    pub failure: Option<LoadFailure>,
+}
+
+/// A failure that the holder of a lease has shared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LoadFailure {
+    /// What it said.
+    pub message: String,
+    /// The time until another load may start.
+    pub retry_after: Duration,
 }
 
 /// # Leases
@@ -32,6 +45,11 @@ impl Client {
         let mut call = self.read(request, |response| Lookup {
             value: response.found.then_some(response.value),
             lease: Some(response.lease).filter(|lease| !lease.is_empty()),
+            stale: response.stale,
+            failure: response.failure.map(|failure| LoadFailure {
+                message: failure.message,
+                retry_after: from_wire(failure.retry_after),
+            }),
         });
         // Nothing waits on the shared stream.
         call.alone = true;
@@ -65,29 +83,52 @@ impl Client {
         self.read(
             pb::ReleaseLeaseRequest {
                 key: key.into(),
-                field: None,
                 lease: lease.into(),
+                ..Default::default()
             },
             drop,
         )
     }
+
+    /// Gives a slow loader more time, and tells whether its lease still held.
+    pub fn renew_lease(
+        &self,
+        key: impl Into<String>,
+        lease: impl Into<String>,
+    ) -> Call<'_, pb::RenewLeaseRequest, bool> {
+        let request = pb::RenewLeaseRequest {
+            key: key.into(),
+            lease: lease.into(),
+            ..Default::default()
+        };
+        self.read(request, |response| response.renewed)
+    }
+
+    /// Removes every entry that was loaded under one of the tags, and tells how many there were.
+    /// No load that began before this can store its value afterwards.
+    pub fn invalidate_tags(
+        &self,
+        tags: impl IntoIterator<Item: Into<String>>,
+    ) -> Call<'_, pb::InvalidateTagsRequest, u64> {
+        // A repeat goes on from where the first stopped.
+        let request = pb::InvalidateTagsRequest { tags: strings(tags) };
+        self.read(request, |response| unsigned(response.deleted))
+    }
+}
+
+impl Call<'_, pb::ReleaseLeaseRequest, ()> {
+    /// Tells the other callers that the load failed, and keeps them from loading for `retry_after`.
+    /// The message is cut to 1 KiB.
+    pub fn failure(mut self, message: &str, retry_after: Duration) -> Self {
+        self.request.failure = Some(pb::LoadFailure {
+            message: message[..message.floor_char_boundary(1024)].into(),
+            retry_after: to_wire(retry_after),
+        });
+        self
+    }
 }
 
 impl Call<'_, pb::GetOrLeaseRequest, Lookup> {
-    /// How long the holder has to load. The default is 10 seconds.
-    pub fn lease_ttl(mut self, ttl: Duration) -> Self {
-        self.request.lease_ttl = to_wire(ttl);
-        self
-    }
-
-    /// How long to wait for another caller's value, on top of the timeout. Zero does not wait.
-    pub fn wait(mut self, wait: Duration) -> Self {
-        self.request.wait = to_wire(wait);
-        self.timeout = self.timeout.saturating_add(wait);
-        self.alone = !wait.is_zero();
-        self
-    }
-
     /// Gives one hit a lease as well, once the key has less TTL left than this.
     pub fn refresh_before(mut self, ttl_left: impl Into<Option<Duration>>) -> Self {
         self.request.refresh_before = ttl_left.into().and_then(to_wire);

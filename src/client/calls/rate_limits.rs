@@ -1,58 +1,15 @@
-//! Rules, and the decisions on them.
+//! Charging rate limits, and the decisions on them.
 
 use std::time::Duration;
 
 use crate::{
     client::{
-        Call, Client,
+        Call, Client, Rule,
         convert::{from_wire, signed, to_wire, unsigned},
         retry::Repeat,
     },
     pb::{self, Algorithm, RateLimitAction},
 };
-
-/// One limit on a subject. Its period must be a whole number of milliseconds.
-#[derive(Clone, Debug, PartialEq)]
-#[must_use]
-pub struct Rule(pb::Rule);
-
-impl Rule {
-    /// At most `limit` in a window that opens at its first charge.
-    pub fn fixed_window(limit: u64, period: Duration) -> Self {
-        Self::new(Algorithm::FixedWindow, limit, period)
-    }
-
-    /// At most `limit` in any span of one `period`.
-    pub fn sliding_window(limit: u64, period: Duration) -> Self {
-        Self::new(Algorithm::SlidingWindow, limit, period)
-    }
-
-    /// A bucket that refills evenly, by `limit` in each `period`.
-    pub fn token_bucket(limit: u64, period: Duration) -> Self {
-        Self::new(Algorithm::TokenBucket, limit, period)
-    }
-
-    /// The size of a token bucket, instead of its `limit`.
-    pub fn burst(mut self, tokens: u64) -> Self {
-        self.0.burst = Some(signed(tokens));
-        self
-    }
-
-    /// Counts separately within the key: one user of the tenant that the key names.
-    pub fn subkey(mut self, subkey: impl Into<String>) -> Self {
-        self.0.subkey = subkey.into();
-        self
-    }
-
-    fn new(algorithm: Algorithm, limit: u64, period: Duration) -> Self {
-        Self(pb::Rule {
-            limit: signed(limit),
-            period: to_wire(period),
-            algorithm: algorithm.into(),
-            ..Default::default()
-        })
-    }
-}
 
 /// The decision on a charge.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +24,33 @@ pub struct Decision {
     pub never_fits: bool,
     /// One status per rule, in the order given.
     pub rules: Vec<RuleStatus>,
+    /// The name of each of those rules, or an empty one.
+    pub rule_names: Vec<String>,
+    /// After a `reserve` that was allowed, what to `settle` it with.
+    pub reservation: Option<String>,
+}
+
+impl Decision {
+    /// The status of the rule of that name.
+    pub fn rule(&self, name: &str) -> Option<RuleStatus> {
+        let index = self.rule_names.iter().position(|own| own == name)?;
+        self.rules.get(index).copied()
+    }
+}
+
+/// What a subject has used of one rule.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// The rule's name, or an empty one.
+    pub name: String,
+    /// How the rule counts.
+    pub algorithm: Algorithm,
+    /// Its period, or the length of its calendar's window.
+    pub period: Duration,
+    /// How much is used, which is more than the limit for a rule in debt.
+    pub used: u64,
+    /// The time until none of it counts.
+    pub reset_after: Duration,
 }
 
 /// Where one rule stands.
@@ -74,6 +58,8 @@ pub struct Decision {
 pub struct RuleStatus {
     /// Whether this rule by itself allows the cost.
     pub allowed: bool,
+    /// The rule's limit.
+    pub limit: u64,
     /// What is left after the call.
     pub remaining: u64,
     /// The time until the allowance is full again.
@@ -97,17 +83,39 @@ impl Client {
         self.count(request, decision)
     }
 
-    /// Forgets the usage of a subject's rules: those without a subkey, unless given a `subkey`.
+    /// As [`rate_limit`](Self::rate_limit), with the rules of a policy from the server's settings.
+    pub fn rate_limit_by_policy(
+        &self,
+        key: impl Into<String>,
+        policy: impl Into<String>,
+    ) -> Call<'_, pb::RateLimitRequest, Decision> {
+        let mut call = self.rate_limit(key, []);
+        call.request.policy = policy.into();
+        call
+    }
+
+    /// Tells the usage of a subject's rules: those without a subkey, unless given a `subkey`.
+    pub fn inspect_rate_limit(
+        &self,
+        key: impl Into<String>,
+    ) -> Call<'_, pb::InspectRateLimitRequest, Vec<Usage>> {
+        let (key, subkey) = (key.into(), String::new());
+        self.read(pb::InspectRateLimitRequest { key, subkey }, |response| {
+            response.rules.into_iter().map(usage).collect()
+        })
+    }
+
+    /// Forgets that usage, and tells whether there was any.
     pub fn reset_rate_limit(
         &self,
         key: impl Into<String>,
-    ) -> Call<'_, pb::ResetRateLimitRequest, ()> {
+    ) -> Call<'_, pb::ResetRateLimitRequest, bool> {
         self.write(
             pb::ResetRateLimitRequest {
                 key: key.into(),
                 subkey: String::new(),
             },
-            drop,
+            |response| response.found,
         )
     }
 }
@@ -132,18 +140,74 @@ impl Call<'_, pb::RateLimitRequest, Decision> {
         self.repeat = Repeat::Harmful;
         self
     }
-}
 
-impl Call<'_, pb::ResetRateLimitRequest, ()> {
-    /// Resets the rules that have this subkey.
-    pub fn subkey(mut self, subkey: impl Into<String>) -> Self {
-        self.request.subkey = subkey.into();
+    /// Charges the rule of that name this much, which may be zero, instead of the `cost`.
+    pub fn cost_of(mut self, rule: impl Into<String>, cost: u64) -> Self {
+        self.request.costs.insert(rule.into(), signed(cost));
+        self
+    }
+
+    /// Charges even past the limit, for work that is done already. Later calls wait for the debt.
+    pub fn force(mut self) -> Self {
+        self.request.set_action(RateLimitAction::Force);
+        self.repeat = Repeat::Harmful;
+        self
+    }
+
+    /// Charges the cost as an estimate, and gets a [`Decision::reservation`].
+    pub fn reserve(mut self) -> Self {
+        self.request.set_action(RateLimitAction::Reserve);
+        self.repeat = Repeat::Harmful;
+        self
+    }
+
+    /// How long the reservation can be settled. The default is 10 minutes.
+    pub fn settle_within(mut self, time: Duration) -> Self {
+        self.request.settle_within = to_wire(time);
+        self
+    }
+
+    /// Replaces the costs of a reservation by this call's. A rule that is given none keeps its own.
+    pub fn settle(mut self, reservation: impl Into<String>) -> Self {
+        self.request.set_action(RateLimitAction::Settle);
+        self.request.reservation = reservation.into();
+        self.repeat = Repeat::Harmless;
+        self
+    }
+
+    /// Allows, with no `rules`, instead of failing when Tallybox or its Redis does not answer.
+    pub fn allow_in_outage(mut self) -> Self {
+        self.fallback = Some(|| pb::RateLimitResponse {
+            allowed: true,
+            ..Default::default()
+        });
+        self
+    }
+
+    /// Denies for a second, with no `rules`, instead of failing then.
+    pub fn deny_in_outage(mut self) -> Self {
+        self.fallback = Some(|| pb::RateLimitResponse {
+            retry_after: to_wire(Duration::from_secs(1)),
+            retry_after_seconds: 1,
+            ..Default::default()
+        });
         self
     }
 }
 
+fn usage(rule: pb::RuleUsage) -> Usage {
+    Usage {
+        algorithm: rule.algorithm(),
+        name: rule.name,
+        period: from_wire(rule.period),
+        used: unsigned(rule.used),
+        reset_after: from_wire(rule.reset_after),
+    }
+}
+
 fn decision(response: pb::RateLimitResponse) -> Decision {
-    let status = |rule: pb::RuleStatus| RuleStatus {
+    let status = |rule: &pb::RuleStatus| RuleStatus {
+        limit: unsigned(rule.limit),
         allowed: rule.allowed,
         remaining: unsigned(rule.remaining),
         reset_after: from_wire(rule.reset_after),
@@ -153,6 +217,8 @@ fn decision(response: pb::RateLimitResponse) -> Decision {
         retry_after: from_wire(response.retry_after),
         retry_after_seconds: unsigned(response.retry_after_seconds),
         never_fits: response.never_fits,
-        rules: response.rules.into_iter().map(status).collect(),
+        rules: response.rules.iter().map(status).collect(),
+        rule_names: response.rules.into_iter().map(|rule| rule.name).collect(),
+        reservation: Some(response.reservation).filter(|token| !token.is_empty()),
     }
 }

@@ -153,6 +153,19 @@ impl Client {
         };
         self.write(request, |response| unsigned(response.removed))
     }
+
+    /// Removes the members from rank `start` to `stop`, lowest score first, and tells how many
+    /// there were. A negative rank counts from the end, so `0, -101` keeps the best hundred.
+    pub fn zrem_range_by_rank(
+        &self,
+        key: impl Into<String>,
+        start: i64,
+        stop: i64,
+    ) -> Call<'_, pb::ZRemRangeByRankRequest, u64> {
+        let key = key.into();
+        let request = pb::ZRemRangeByRankRequest { key, start, stop };
+        self.write(request, |response| unsigned(response.removed))
+    }
 }
 
 impl Call<'_, pb::ZAddRequest, u64> {

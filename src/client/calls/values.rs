@@ -48,13 +48,14 @@ impl Client {
         let request = pb::GetExRequest {
             key: key.into(),
             ttl: to_wire(ttl),
+            as_text: false,
         };
         self.write(request, |response| response.found.then_some(response.value))
     }
 
     /// Reads a value and removes it. Of many concurrent callers, one gets it.
     pub fn get_del(&self, key: impl Into<String>) -> Call<'_, pb::GetDelRequest, Option<Bytes>> {
-        let request = pb::GetDelRequest { key: key.into() };
+        let request = pb::GetDelRequest { key: key.into(), as_text: false };
         self.write(request, |response| response.found.then_some(response.value))
     }
 
@@ -86,7 +87,7 @@ impl Client {
             data,
             ..Default::default()
         };
-        self.write(request, |response| response.stored)
+        self.count(request, |response| response.stored)
     }
 
     /// Stores a value if the key exists, and tells whether it did. By default the TTL is kept.

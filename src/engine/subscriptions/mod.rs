@@ -5,6 +5,7 @@ mod mailbox;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
@@ -14,9 +15,9 @@ use self::{
 };
 use super::Call;
 use crate::{
-    backend::Backends,
+    backend::{Backends, pubsub::Topic},
     capacity::Charge,
-    config::Limits,
+    config::{Access, Limits},
     error::{Error, Result},
     pb::{self, subscribe_response::Event as Wire},
 };
@@ -50,6 +51,24 @@ impl Subscriptions {
         self.capacity - self.places.available_permits()
     }
 
+    /// Subscribes for the server's own use, outside the limits on callers.
+    pub async fn listen(&self, channel: Bytes) -> Result<Membership> {
+        let filter = Filter::new([channel.clone()].into(), Vec::new());
+        self.join(vec![Topic::Channel(channel)], filter).await
+    }
+
+    /// Returns once Redis has confirmed every topic.
+    async fn join(&self, topics: Vec<Topic>, filter: Filter) -> Result<Membership> {
+        let membership = Membership {
+            mailbox: Arc::new(Mailbox::new(topics, filter, self.backlogs.clone())),
+            requests: self.requests.clone(),
+        };
+        let (answer, confirmation) = oneshot::channel();
+        _ = self.requests.send(Request::Join(membership.mailbox.clone(), answer));
+        let confirmed = confirmation.await.unwrap_or(Err(Error::ShuttingDown));
+        confirmed.map(|()| membership)
+    }
+
     pub async fn supervise(&self, backends: &Backends) {
         Hub::new(backends, self.backlogs.clone())
             .run(&mut *self.inbox.lock().await)
@@ -57,15 +76,30 @@ impl Subscriptions {
     }
 }
 
-/// Unsubscribes when dropped.
 pub struct Subscription {
-    mailbox: Arc<Mailbox>,
-    requests: mpsc::UnboundedSender<Request>,
+    membership: Membership,
+    as_text: bool,
     _place: OwnedSemaphorePermit,
     _names: Charge,
 }
 
-impl Drop for Subscription {
+/// Unsubscribes when dropped.
+pub struct Membership {
+    mailbox: Arc<Mailbox>,
+    requests: mpsc::UnboundedSender<Request>,
+}
+
+impl Membership {
+    /// The next message, or `None` where some may be lost.
+    pub async fn next(&self) -> Option<Bytes> {
+        match self.mailbox.next().await {
+            Event::Message(parcel) => Some(parcel.payload.clone()),
+            Event::Gap => None,
+        }
+    }
+}
+
+impl Drop for Membership {
     fn drop(&mut self) {
         _ = self.requests.send(Request::Leave(self.mailbox.clone()));
     }
@@ -74,38 +108,21 @@ impl Drop for Subscription {
 impl Call {
     /// Returns once Redis has confirmed the subscription.
     pub async fn subscribe(&self, request: pb::SubscribeRequest) -> Result<Subscription> {
+        self.scope().access.require(Access::Read)?;
         let filter = self.filter(&request)?;
         let mut names = self.session.account.charge();
         let count = request.channels.len() + request.prefixes.len();
         names.try_add(request.encoded_len() + count * NAME_OVERHEAD)?;
-        let Subscriptions {
-            requests,
-            backlogs,
-            places,
-            ..
-        } = &self.engine().subscriptions;
-        let place = places
-            .clone()
-            .try_acquire_owned()
+        let subscriptions = &self.engine().subscriptions;
+        let place = (subscriptions.places.clone().try_acquire_owned())
             .map_err(|_| Error::Overloaded("max_subscribers"))?;
-        let mailbox = Arc::new(Mailbox::new(
-            filter.topics(&self.namespace.prefix("")),
-            filter,
-            backlogs.clone(),
-        ));
-
-        let (answer, confirmation) = oneshot::channel();
-        _ = requests.send(Request::Join(mailbox.clone(), answer));
-        let subscription = Subscription {
-            mailbox,
-            requests: requests.clone(),
+        let topics = filter.topics(&self.namespace.prefix(""));
+        Ok(Subscription {
+            membership: subscriptions.join(topics, filter).await?,
+            as_text: request.as_text,
             _place: place,
             _names: names,
-        };
-        confirmation
-            .await
-            .unwrap_or(Err(Error::ShuttingDown))
-            .map(|()| subscription)
+        })
     }
 
     /// The next thing to tell a subscriber.
@@ -114,16 +131,18 @@ impl Call {
             event: Some(Wire::Gap(pb::SubscriptionGap {})),
         };
         loop {
-            let Event::Message(parcel) = subscription.mailbox.next().await else {
+            let Event::Message(parcel) = subscription.membership.mailbox.next().await else {
                 return gap;
             };
             // A channel that is not UTF-8 is one that no caller could have named.
             let Some(channel) = self.namespace.shortest(&parcel.channel) else {
                 continue;
             };
+            let text = subscription.as_text.then(|| str::from_utf8(&parcel.payload).ok()).flatten();
             let message = pb::ChannelMessage {
                 channel: channel.into(),
-                value: parcel.payload.clone(),
+                value: text.map_or_else(|| parcel.payload.clone(), |_| Bytes::new()),
+                text: text.unwrap_or_default().into(),
             };
             let response = pb::SubscribeResponse {
                 event: Some(Wire::Message(message)),

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Op, Replies, Scope, scope::whole_millis, to_proto};
+use super::{Op, Replies, Scope, lease::END_LEASES};
 use crate::{
-    command::{CLOCK, Command, Reply, Script},
+    command::{Arg, CLOCK, Command, DIGITS, Fingerprint, Reply, Script},
+    duration::{optional, to_proto, whole_millis},
     config::Access,
     error::{Error, Result},
     namespace::Key,
@@ -12,8 +13,10 @@ use crate::{
     telemetry::metrics::Tally,
 };
 
-static WINDOW: Script = Script::new("window", &[CLOCK, include_str!("window.lua")]).mergeable();
-pub static SCRIPTS: &[&Script] = &[&WINDOW];
+static COUNT: Script = Script::new("count", &[END_LEASES, include_str!("count.lua")]).mergeable();
+static WINDOW: Script =
+    Script::new("window", &[CLOCK, DIGITS, END_LEASES, include_str!("window.lua")]).mergeable();
+pub static SCRIPTS: &[&Script] = &[&COUNT, &WINDOW];
 
 const LONGEST_WINDOW_DAYS: u64 = 100 * 366;
 
@@ -44,15 +47,40 @@ impl Op for pb::IncrRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        scope.once(
-            &self.request_id,
-            Command::write("INCRBY", scope.key(&self.key)?).arg(self.by.unwrap_or(1)),
-        )
+        let (key, by) = (scope.key(&self.key)?, self.by.unwrap_or(1));
+        let ttl = optional("ttl", self.ttl)?;
+        let id = scope.request_id(&self.request_id, self.request_id_ttl)?;
+        if self.min.zip(self.max).is_some_and(|(min, max)| min > max) {
+            return Err(Error::invalid("min", "must not be above `max`"));
+        }
+        let bound = match by {
+            ..0 => self.min,
+            0 => None,
+            1.. => self.max,
+        };
+        // Worked out here, because the sum of two counts is past what Lua's numbers hold.
+        let last_start = bound.map(|bound| (i128::from(bound) - i128::from(by)).to_string());
+        let leases = key.leases();
+        let count = Command::write(&COUNT, key).arg(by).arg(last_start).arg(ttl);
+        Ok(count.own_arg(leases).once(id, |count| {
+            let options = [self.min.into(), self.max.into(), Arg::from(ttl)];
+            let any = self.min.or(self.max).is_some() || ttl.is_some();
+            let options = options.into_iter().filter(|_| any);
+            Fingerprint::new("INCRBY", [&count.key]).with([by]).with(options)
+        }))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        let (reply, replayed) = replies.one()?.or_replayed();
+        let refused = reply.is_list();
+        let value = match refused {
+            true => reply.fields().and_then(|[_, count]| count.integer()),
+            false => reply.integer(),
+        };
         Ok(pb::IncrResponse {
-            value: replies.one()?.integer()?,
+            value: value?,
+            refused,
+            replayed,
         })
     }
 }
@@ -68,17 +96,20 @@ impl Op for pb::IncrFixedWindowRequest {
         if by <= 0 {
             return Err(Error::invalid("by", "must be positive"));
         }
-        scope.once(
-            &self.request_id,
-            count_in_window(key, by, window, Opens::AtFirstIncrement),
-        )
+        let id = scope.request_id(&self.request_id, self.request_id_ttl)?;
+        let count = count_in_window(key, by, window, Opens::AtFirstIncrement);
+        Ok(count.once(id, |count| {
+            Fingerprint::new("window", [&count.key]).with([by.into(), window.into(), Arg::from(false)])
+        }))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
-        let (count, reset_after) = window_count(replies.one()?)?;
+        let (reply, replayed) = replies.one()?.or_replayed();
+        let (count, reset_after) = window_count(reply)?;
         Ok(pb::IncrFixedWindowResponse {
             count,
             reset_after: Some(to_proto(reset_after)),
+            replayed,
         })
     }
 }
@@ -90,10 +121,12 @@ pub enum Opens {
 }
 
 pub fn count_in_window(key: Key, by: i64, window: Duration, opens: Opens) -> Command {
+    let leases = (!key.is_helper()).then(|| key.leases());
     Command::write(&WINDOW, key)
         .arg(by)
         .arg(window)
         .arg(opens == Opens::OnTheClock)
+        .own_arg(leases)
 }
 
 /// The count, and the time left in its window.

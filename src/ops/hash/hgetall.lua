@@ -1,19 +1,31 @@
--- Reads a whole hash, giving up as soon as it is known not to fit in the reply.
+-- Reads a whole hash, unless that is sure not to fit in the reply.
 -- KEYS:   the hash
 -- ARGV:   the allowance in bytes
 -- Result: field, value, field, value...; or OVERSIZE
 
-local allowance = tonumber(ARGV[1])
-local size = redis.call('HLEN', KEYS[1]) * 2 * ITEM_OVERHEAD
-local items, count, cursor = {}, 0, '0'
-while size <= allowance do
-  -- A few at a time, because each value may be megabytes long.
-  local page = redis.call('HSCAN', KEYS[1], cursor, 'COUNT', '4')
-  for _, item in ipairs(page[2]) do
-    size, count = size + #item, count + 1
-    items[count] = item
+local key, allowance = KEYS[1], tonumber(ARGV[1])
+local fields = redis.call('HLEN', key)
+if fields == 0 then return {} end
+local framing = fields * 2 * ITEM_OVERHEAD
+
+-- No more than the bytes of its fields and values, found without reading any value.
+local function least_bytes()
+  local memory = redis.pcall('MEMORY', 'USAGE', key, 'SAMPLES', '0')
+  -- Redis spends less than this on a field's pointers, and at most doubles a string.
+  if type(memory) == 'number' then return math.max(math.floor((memory - 128 * fields - 4096) / 2), 0) end
+  -- Some managed services have no MEMORY.
+  local bytes = 0
+  for _, field in ipairs(redis.call('HKEYS', key)) do
+    bytes = bytes + #field + redis.call('HSTRLEN', key, field)
   end
-  cursor = page[1]
-  if cursor == '0' and size <= allowance then return items end
+  return bytes
+end
+
+local size = framing > allowance and framing or framing + least_bytes()
+if size <= allowance then
+  local items = redis.call('HGETALL', key)
+  size = framing
+  for i = 1, #items do size = size + #items[i] end
+  if size <= allowance then return items end
 end
 return redis.error_reply('OVERSIZE ' .. size)

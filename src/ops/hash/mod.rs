@@ -1,9 +1,10 @@
 //! Hashes.
 
-use super::{Op, Replies, Scope, items::write_items, lease::void_field_leases, scope::optional};
+use super::{Op, Replies, Scope, items::{self, write_items}, lease::{END_LEASES, void_field_leases}};
 use crate::{
     command::{Command, Script, Yields},
     config::Access,
+    duration::optional,
     error::{Error, Result},
     pb,
     telemetry::metrics::Tally,
@@ -11,8 +12,10 @@ use crate::{
 
 static HGETALL: Script = Script::new("hgetall", &[include_str!("hgetall.lua")]).measuring();
 static HGET: Script = Script::new("hget", &[include_str!("hget.lua")]).measuring();
-static HDEL_IF: Script = Script::new("hdel_if", &[include_str!("hdel_if.lua")]);
-pub static SCRIPTS: &[&Script] = &[&HGETALL, &HGET, &HDEL_IF];
+static HDEL_IF: Script = Script::new("hdel_if", &[END_LEASES, include_str!("hdel_if.lua")]);
+static HSET: Script = Script::new("hset", &[END_LEASES, items::IN_CHUNKS, include_str!("hset.lua")])
+    .constants(items::CONSTANTS);
+pub static SCRIPTS: &[&Script] = &[&HGETALL, &HGET, &HDEL_IF, &HSET];
 
 impl Op for pb::HGetRequest {
     type Response = pb::HGetResponse;
@@ -25,10 +28,9 @@ impl Op for pb::HGetRequest {
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
         let reply = replies.one()?;
-        Ok(pb::HGetResponse {
-            found: !reply.is_nil(),
-            value: reply.bytes()?,
-        })
+        let found = !reply.is_nil();
+        let (value, text) = reply.value_or_text(self.as_text)?;
+        Ok(pb::HGetResponse { found, value, text })
     }
 
     fn tally(response: &Self::Response, tally: &mut Tally) {
@@ -72,13 +74,9 @@ impl Op for pb::HSetRequest {
                 scope.value("fields", value.clone())?,
             ]);
         }
-        Ok(write_items(
-            "HSET",
-            key,
-            None,
-            items,
-            optional("ttl", self.ttl)?,
-        ))
+        let (ttl, leases) = (optional("ttl", self.ttl)?, key.leases());
+        let write = Command::write(&HSET, key).arg(ttl).arg(leases);
+        Ok((!items.is_empty()).then(|| write.args(items)))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
@@ -100,22 +98,24 @@ impl Op for pb::HDelRequest {
             .iter()
             .map(|field| scope.name("fields", field))
             .collect::<Result<_>>()?;
-        let leases = void_field_leases(&key, &self.fields);
-        let delete = match &self.if_value {
-            None => write_items("HDEL", key, None, fields, None),
-            Some(_) if fields.len() != 1 => {
-                return Err(Error::invalid(
-                    "fields",
-                    "must hold exactly one field when `if_value` is given",
-                ));
+        let expected = match (&self.if_value, &self.if_text) {
+            (None, None) => {
+                let leases = void_field_leases(&key, &self.fields);
+                return Ok(leases.into_iter().chain(write_items("HDEL", key, None, fields, None)));
             }
-            Some(expected) => Some(
-                Command::write(&HDEL_IF, key)
-                    .args(fields)
-                    .arg(scope.value("if_value", expected.clone())?),
-            ),
+            (Some(value), None) => scope.value("if_value", value.clone())?,
+            (None, Some(text)) => scope.value("if_text", text.clone().into())?,
+            _ => return Err(Error::invalid("if_value", "and `if_text` exclude each other")),
         };
-        Ok(leases.into_iter().chain(delete))
+        if fields.len() != 1 {
+            return Err(Error::invalid(
+                "fields",
+                "must hold exactly one field when `if_value` or `if_text` is given",
+            ));
+        }
+        let leases = key.leases();
+        let delete = Command::write(&HDEL_IF, key).args(fields).arg(expected);
+        Ok(None.into_iter().chain(Some(delete.arg(leases))))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {

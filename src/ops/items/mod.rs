@@ -7,9 +7,13 @@ use crate::{
     namespace::Key,
 };
 
-static WRITE_ITEMS: Script = Script::new("write_items", &[include_str!("write_items.lua")])
-    .constants(&[("CHUNK", PLAIN_ITEMS)]);
+static WRITE_ITEMS: Script =
+    Script::new("write_items", &[IN_CHUNKS, include_str!("write_items.lua")]).constants(CONSTANTS);
 pub static SCRIPTS: &[&Script] = &[&WRITE_ITEMS];
+
+/// Defines `write_in_chunks()`, which needs these constants.
+pub const IN_CHUNKS: &str = include_str!("in_chunks.lua");
+pub const CONSTANTS: &[(&str, usize)] = &[("CHUNK", PLAIN_ITEMS)];
 
 /// The most arguments of a plain command, which a Transaction must be able to `unpack`.
 /// That fails near 8,000 values. Even, so that pairs stay together.
@@ -26,13 +30,7 @@ pub fn write_items(
     let command = match ttl {
         _ if items.is_empty() => return None,
         None if items.len() <= PLAIN_ITEMS => Command::write(name, key).args(option),
-        _ => {
-            let ttl = ttl.map_or("".into(), Arg::from);
-            Command::write(&WRITE_ITEMS, key)
-                .arg(ttl)
-                .arg(name)
-                .arg(option.unwrap_or_default())
-        }
+        _ => Command::write(&WRITE_ITEMS, key).arg(ttl).arg(name).arg(option),
     };
     Some(command.args(items))
 }

@@ -1,25 +1,31 @@
 //! Deleting, expiring and describing keys of any type.
 
-use super::{Op, Replies, Scope, lease::voiding_leases, scope::Expiry, to_proto};
+use super::{Op, Replies, Scope, lease::{END_LEASES, voiding_leases}, scope::Expiry};
 use crate::{
     command::{Arg, Command, Script},
     config::Access,
+    duration::to_proto,
     error::{Error, Result},
     namespace::Key,
     pb::{self, TtlState},
 };
 
-static IF_VALUE: Script = Script::new("if_value", &[include_str!("if_value.lua")]);
+static IF_VALUE: Script = Script::new("if_value", &[END_LEASES, include_str!("if_value.lua")]);
 static INSPECT: Script = Script::new("inspect", &[include_str!("inspect.lua")]);
 static PERSIST: Script = Script::new("persist", &[include_str!("persist.lua")]);
 pub static SCRIPTS: &[&Script] = &[&IF_VALUE, &INSPECT, &PERSIST];
 
-/// A write that, given a condition, happens only if the key holds that value.
-pub fn write_if(condition: Option<Arg>, name: &'static str, key: Key) -> Command {
-    match condition {
-        Some(expected) => Command::write(&IF_VALUE, key).arg(expected).arg(name),
-        None => Command::write(name, key),
-    }
+/// What becomes of the leases on a key when a write applies.
+#[derive(PartialEq)]
+pub enum Leases {
+    Stay,
+    End,
+}
+
+/// A write that happens only if the key holds the `expected` value.
+pub fn write_if(expected: Arg, name: &'static str, key: Key, leases: Leases) -> Command {
+    let leases = (leases == Leases::End).then(|| key.leases());
+    Command::write(&IF_VALUE, key).arg(expected).arg(leases).arg(name)
 }
 
 impl Op for pb::DelRequest {
@@ -37,11 +43,11 @@ impl Op for pb::DelRequest {
         }
         let mut commands = Vec::with_capacity(2 * self.keys.len());
         for key in &self.keys {
-            commands.extend(voiding_leases(write_if(
-                condition.clone(),
-                "UNLINK",
-                scope.key_in("keys", key)?,
-            )));
+            let key = scope.key_in("keys", key)?;
+            match condition.clone() {
+                Some(expected) => commands.push(write_if(expected, "UNLINK", key, Leases::End)),
+                None => commands.extend(voiding_leases(Command::write("UNLINK", key))),
+            }
         }
         Ok(commands)
     }
@@ -59,12 +65,13 @@ impl Op for pb::ExpireRequest {
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let (key, condition) = (scope.key(&self.key)?, scope.condition(&self.condition)?);
-        match Expiry::new(self.ttl, self.no_expiry)? {
-            Expiry::After(ttl) => Ok(write_if(condition, "PEXPIRE", key).arg(ttl)),
-            Expiry::Never if condition.is_some() => Ok(write_if(condition, "PERSIST", key)),
-            Expiry::Never => Ok(Command::write(&PERSIST, key)),
-            Expiry::Unstated => Err(Error::invalid("ttl", "or `no_expiry` must be given")),
-        }
+        Ok(match (Expiry::new(self.ttl, self.no_expiry)?, condition) {
+            (Expiry::After(ttl), None) => Command::write("PEXPIRE", key).arg(ttl),
+            (Expiry::After(ttl), Some(value)) => write_if(value, "PEXPIRE", key, Leases::Stay).arg(ttl),
+            (Expiry::Never, None) => Command::write(&PERSIST, key),
+            (Expiry::Never, Some(value)) => write_if(value, "PERSIST", key, Leases::Stay),
+            (Expiry::Unstated, _) => return Err(Error::invalid("ttl", "or `no_expiry` must be given")),
+        })
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {

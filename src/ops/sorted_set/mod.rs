@@ -1,15 +1,16 @@
 //! Sorted sets.
 
-use super::{Op, Replies, Scope, items::write_items, scope::optional};
+use super::{Op, Replies, Scope, items::write_items};
 use crate::{
-    command::{Arg, Command, Script, Yields},
+    command::{Arg, Command, DIGITS, Fingerprint, Script, Yields},
+    duration::optional,
     config::Access,
     error::{Error, Result},
     namespace::Key,
     pb,
 };
 
-static ZRANGE: Script = Script::new("zrange", &[include_str!("zrange.lua")]).measuring();
+static ZRANGE: Script = Script::new("zrange", &[DIGITS, include_str!("zrange.lua")]).measuring();
 static ZRANK: Script = Script::new("zrank", &[include_str!("zrank.lua")]);
 pub static SCRIPTS: &[&Script] = &[&ZRANGE, &ZRANK];
 
@@ -54,14 +55,15 @@ impl Op for pb::ZIncrByRequest {
         }
         let items = vec![by.into(), scope.name("member", &self.member)?];
         let command = write_items("ZINCRBY", key, None, items, optional("ttl", self.ttl)?);
-        command
-            .map(|command| scope.once(&self.request_id, command))
-            .transpose()
+        let id = scope.request_id(&self.request_id, self.request_id_ttl)?;
+        Ok(command.map(|command| command.once(id, Fingerprint::of)))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        let (reply, replayed) = replies.one()?.or_replayed();
         Ok(pb::ZIncrByResponse {
-            score: replies.one()?.float()?,
+            score: reply.float()?,
+            replayed,
         })
     }
 }
@@ -202,6 +204,20 @@ impl Op for pb::ZRemRangeByScoreRequest {
         Ok(pb::ZRemRangeByScoreResponse {
             removed: replies.one()?.integer()?,
         })
+    }
+}
+
+impl Op for pb::ZRemRangeByRankRequest {
+    type Response = pb::ZRemRangeByRankResponse;
+    const ACCESS: Access = Access::Write;
+
+    fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
+        Ok(Command::write("ZREMRANGEBYRANK", scope.key(&self.key)?).args([self.start, self.stop]))
+    }
+
+    fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        let removed = replies.one()?.integer()?;
+        Ok(pb::ZRemRangeByRankResponse { removed })
     }
 }
 

@@ -20,16 +20,17 @@ else
   if limit >= 0 then last = math.min(last, first + limit - 1) end
 end
 
-local SLICE = 256
-local size = math.max(last - first + 1, 0) * 2 * ITEM_OVERHEAD
-local items, count = {}, 0
+local framing = math.max(last - first + 1, 0) * 2 * ITEM_OVERHEAD
+local items, count, size, wanted = {}, 0, framing, 16
 while first <= last and size <= allowance do
-  local slice = redis.call(ARGV[1], key, first, math.min(first + SLICE - 1, last), 'WITHSCORES')
+  local slice = redis.call(ARGV[1], key, digits(first), digits(math.min(first + wanted - 1, last)), 'WITHSCORES')
   for i = 1, #slice do
     size = size + #slice[i]
     items[count + i] = slice[i]
   end
-  first, count = first + SLICE, count + #slice
+  first, count = first + wanted, count + #slice
+  -- About as many as would still fit, so that a refusal has read little more than its allowance.
+  wanted = math.min(math.floor((allowance - size) / (size - framing) * count / 2) + 1, 256)
 end
 if size > allowance then return redis.error_reply('OVERSIZE ' .. size) end
 return items

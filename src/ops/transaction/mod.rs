@@ -3,13 +3,14 @@
 
 use std::sync::LazyLock;
 
-use super::{Batch, FAMILY_SCRIPTS, Scope, scope::within, value::READ_VALUE};
+use super::{Batch, FAMILY_SCRIPTS, Scope, batch::tags_in_transaction, scope::within, value::READ_VALUE};
 use crate::{
     capacity::Charge,
     command::{Arg, Command, Effect, ONCE, Reply, Script, Yields},
+    config::Access,
     error::{Error, Result},
     namespace::{Helper, Key},
-    pb::{self, guard::Condition},
+    pb::{self, guard::Condition, operation::Request},
     telemetry::metrics::Tally,
 };
 
@@ -42,6 +43,11 @@ impl Transaction {
                 scope.limits().max_transaction_operations,
             )?;
         }
+        let mut items = 0;
+        for (index, operation) in request.operations.iter().enumerate() {
+            items += items_of(operation).map_err(|error| error.in_item("operations", index))?;
+        }
+        scope.count("operations", items)?;
         let guards = request.guards.iter().enumerate();
         let guards = guards.map(|(index, each)| {
             guard(each, scope).map_err(|error| error.in_item("guards", index))
@@ -75,7 +81,7 @@ impl Transaction {
         reply: Option<Reply>,
         mut charge: Charge,
         tally: &mut Tally,
-        on_error: impl FnMut(&Error),
+        on_error: &dyn Fn(&Error),
     ) -> Result<pb::TransactionResponse> {
         if reply.as_ref().is_some_and(Reply::is_nil) {
             return Ok(pb::TransactionResponse {
@@ -94,12 +100,32 @@ impl Transaction {
             });
         Ok(pb::TransactionResponse {
             committed: true,
-            results: self.batch.decode(replies, tally, on_error),
+            results: self.batch.decode_at_once(replies, tally, on_error),
         })
     }
 }
 
+/// The keys, fields, members or rules that an operation names. Redis does nothing else while it
+/// works through those of a whole Transaction.
+fn items_of(operation: &pb::Operation) -> Result<usize> {
+    Ok(match &operation.request {
+        Some(
+            Request::GetOrLease(pb::GetOrLeaseRequest { tags, .. })
+            | Request::RenewLease(pb::RenewLeaseRequest { tags, .. }),
+        ) if !tags.is_empty() => return Err(tags_in_transaction("tags")),
+        Some(Request::Mget(request)) => request.keys.len(),
+        Some(Request::Delete(request)) => request.keys.len(),
+        Some(Request::Zadd(request)) => request.members.len(),
+        Some(Request::Zrem(request)) => request.members.len(),
+        Some(Request::Hset(request)) => request.fields.len(),
+        Some(Request::Hdel(request)) => request.fields.len(),
+        Some(Request::RateLimit(request)) => request.rules.len(),
+        _ => 1,
+    })
+}
+
 fn guard(guard: &pb::Guard, scope: &Scope<'_>) -> Result<(Key, [Arg; 2])> {
+    scope.access.require(Access::Read)?;
     let key = scope.key(&guard.key)?;
     let (kind, value) = match guard.condition.clone() {
         Some(Condition::Exists(exists)) => (if exists { "exists" } else { "absent" }, "".into()),
@@ -145,7 +171,7 @@ fn script(
             Yields::Nothing => script.arg(false).nest(command),
             Yields::Value => script
                 .arg(true)
-                .nest(Command::read(&READ_VALUE, command.key).arg("GET")),
+                .nest(Command::read(&READ_VALUE, command.key).arg(false).arg("GET")),
             _ => script.arg(true).nest(command),
         });
     // While a slot migrates, a key that the script removes is out of its reach from then on. With

@@ -1,13 +1,17 @@
 //! Reading and writing strings.
 
+use std::{iter, time::Duration};
+
 use super::{
     Op, Replies, Scope,
-    key::write_if,
-    lease::voiding_leases,
-    scope::{Expiry, required},
+    key::{Leases, write_if},
+    lease::{END_LEASES, voiding_leases},
+    scope::{Expiry, jittered},
 };
 use crate::{
-    command::{Arg, Command, Reply, Script, Yields},
+    command::{Arg, Command, Fingerprint, Reply, Script, Yields},
+    duration::required,
+    namespace::Key,
     config::Access,
     error::Result,
     pb::{self, get_response::Data},
@@ -16,7 +20,16 @@ use crate::{
 
 pub static READ_VALUE: Script =
     Script::new("read_value", &[include_str!("read_value.lua")]).measuring();
-pub static SCRIPTS: &[&Script] = &[&READ_VALUE];
+static STORE: Script =
+    Script::new("store", &[END_LEASES, MAKE_WAY, include_str!("store.lua")]).mergeable();
+static BEFORE_SET: Script =
+    Script::new("before_set", &[END_LEASES, MAKE_WAY, include_str!("before_set.lua")]);
+pub static SCRIPTS: &[&Script] = &[&READ_VALUE, &STORE, &BEFORE_SET];
+
+const MAKE_WAY: &str = include_str!("make_way.lua");
+
+/// A larger value goes by a plain SET, because Lua's copy of it would cost more than a command does.
+const LARGEST_SCRIPTED_VALUE: usize = 4 << 10;
 
 impl Op for pb::GetRequest {
     type Response = pb::GetResponse;
@@ -70,16 +83,16 @@ impl Op for pb::GetExRequest {
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let command = Command::write(&READ_VALUE, scope.key(&self.key)?).yields(Yields::Measured);
         Ok(command
+            .arg(self.as_text)
             .args(["GETEX", "PX"])
             .arg(required("ttl", self.ttl)?))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
         let reply = replies.one()?;
-        Ok(pb::GetExResponse {
-            found: !reply.is_nil(),
-            value: reply.bytes()?,
-        })
+        let found = !reply.is_nil();
+        let (value, text) = reply.value_or_text(self.as_text)?;
+        Ok(pb::GetExResponse { found, value, text })
     }
 
     fn tally(response: &Self::Response, tally: &mut Tally) {
@@ -93,15 +106,14 @@ impl Op for pb::GetDelRequest {
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let command = Command::write(&READ_VALUE, scope.key(&self.key)?).yields(Yields::Removed);
-        Ok(voiding_leases(command.arg("GETDEL")))
+        Ok(voiding_leases(command.arg(self.as_text).arg("GETDEL")))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
         let reply = replies.one()?;
-        Ok(pb::GetDelResponse {
-            found: !reply.is_nil(),
-            value: reply.bytes()?,
-        })
+        let found = !reply.is_nil();
+        let (value, text) = reply.value_or_text(self.as_text)?;
+        Ok(pb::GetDelResponse { found, value, text })
     }
 
     fn tally(response: &Self::Response, tally: &mut Tally) {
@@ -116,14 +128,22 @@ impl Op for pb::SetRequest {
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let (key, condition) = (scope.key(&self.key)?, scope.condition(&self.condition)?);
         let expiry = Expiry::new(self.ttl, self.no_expiry)?;
-        let expiry = if condition.is_some() {
-            expiry
-        } else {
-            or_default(expiry, scope)
-        };
-        Ok(write_if(condition, "SET", key)
-            .arg(scope.data(&self.data)?)
-            .args(options(expiry)))
+        let value = scope.data(&self.data)?;
+        if let Some(expected) = condition {
+            let expiry = match expiry {
+                Expiry::After(ttl) => jittered(Some(ttl), self.jitter)?.into(),
+                other => jittered(None, self.jitter).map(|_| other)?,
+            };
+            let set = write_if(expected, "SET", key, Leases::End);
+            return Ok(iter::once(set.arg(value).args(options(expiry))).chain(None));
+        }
+        let ttl = jittered(scope.ttl_or_default(expiry), self.jitter)?;
+        if value.with_bytes(<[u8]>::len) <= LARGEST_SCRIPTED_VALUE {
+            return Ok(iter::once(store(key, value, ttl, false)).chain(None));
+        }
+        let before = Command::write(&BEFORE_SET, key.clone()).arg(key.leases());
+        let set = Command::write("SET", key).arg(value).args(options(ttl.into()));
+        Ok(iter::once(before.preparatory()).chain(Some(set)))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
@@ -138,16 +158,17 @@ impl Op for pb::SetNxRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let set = Command::write("SET", scope.key(&self.key)?).arg(scope.data(&self.data)?);
-        Ok(set.arg("NX").args(options(or_default(
-            Expiry::new(self.ttl, self.no_expiry)?,
-            scope,
-        ))))
+        let (key, value) = (scope.key(&self.key)?, scope.data(&self.data)?);
+        let ttl = scope.ttl_or_default(Expiry::new(self.ttl, self.no_expiry)?);
+        let id = scope.request_id(&self.request_id, self.request_id_ttl)?;
+        Ok(store(key, value, ttl, true).once(id, Fingerprint::of))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+        let (reply, replayed) = replies.one()?.or_replayed();
         Ok(pb::SetNxResponse {
-            stored: replies.one()?.applied(),
+            stored: reply.applied(),
+            replayed,
         })
     }
 }
@@ -183,10 +204,10 @@ fn found(reply: Reply, as_text: bool) -> Result<pb::GetResponse> {
     })
 }
 
-fn or_default(expiry: Expiry, scope: &Scope<'_>) -> Expiry {
-    scope
-        .ttl_or_default(expiry)
-        .map_or(Expiry::Never, Expiry::After)
+fn store(key: Key, value: Arg, ttl: Option<Duration>, only_if_free: bool) -> Command {
+    let leases = key.leases();
+    let store = Command::write(&STORE, key).arg(only_if_free);
+    store.own_arg(value).own_arg(ttl).own_arg(leases)
 }
 
 /// SET's options for an expiry. An unstated one keeps the TTL that the key has.

@@ -14,6 +14,7 @@ pub fn on_strings(key: &str) -> Vec<Operation> {
         get_int(key),
         incr(key),
         incr(key).with_id("incr"),
+        incr(key).with_max(100),
         incr_window(key, HOUR),
         incr_window(key, HOUR).with_id("window"),
         set(key, "1").if_text("4").with_ttl(HOUR),
@@ -35,6 +36,7 @@ pub fn on_sorted_sets(key: &str) -> Vec<Operation> {
         zrange(key, 0, None),
         zrange_by_score(key, "", ""),
         zrem(key, &["m"]),
+        zrem_by_rank(key, 0, -1),
         zrem_by_score(key, "-inf", "+inf"),
     ]
 }
@@ -65,9 +67,13 @@ pub fn all(key: &str) -> Vec<Operation> {
         del(&[key]),
         reset_rate_limit(key),
         rate_limit(key, &[&hourly, &hourly.clone().with_subkey("s")]).with_id("limit"),
+        rate_limit(key, &[&hourly]).reserve(),
+        inspect_rate_limit(key),
+        acquire(key, "holder"),
+        release(key, "holder"),
         publish(key, "v"),
     ];
-    let on_leases = operations![fill(key, "lapsed", "v"), release_lease(key, "lapsed")];
+    let on_leases = operations![fill(key, "lapsed", "v"), renew_lease(key, "lapsed"), release_lease(key, "lapsed")];
     [
         on_strings(key),
         on_sorted_sets(key),

@@ -110,6 +110,13 @@ impl Client {
         outcomes
     }
 
+    /// How many entries InvalidateTags removed.
+    pub async fn invalidate(&self, tags: &[&str]) -> Result<i64, Status> {
+        let tags = super::requests::strings(tags);
+        let response = self.grpc().invalidate_tags(pb::InvalidateTagsRequest { tags }).await;
+        Ok(response?.into_inner().deleted)
+    }
+
     /// Every key that Scan lists under `prefix`, sorted.
     pub async fn list(&self, prefix: &str) -> Vec<String> {
         let (mut request, mut keys) = (super::requests::scan(prefix), BTreeSet::new());
@@ -275,5 +282,10 @@ calls! {
     get_or_lease GetOrLease(GetOrLeaseRequest) -> GetOrLeaseResponse;
     fill Fill(FillRequest) -> FillResponse;
     release_lease ReleaseLease(ReleaseLeaseRequest) -> ReleaseLeaseResponse;
+    inspect_rate_limit InspectRateLimit(InspectRateLimitRequest) -> InspectRateLimitResponse;
+    acquire Acquire(AcquireRequest) -> AcquireResponse;
+    release Release(ReleaseRequest) -> ReleaseResponse;
+    renew_lease RenewLease(RenewLeaseRequest) -> RenewLeaseResponse;
+    z_rem_range_by_rank ZremRangeByRank(ZRemRangeByRankRequest) -> ZRemRangeByRankResponse;
     publish Publish(PublishRequest) -> PublishResponse;
 }

@@ -65,6 +65,13 @@ constructors! {
     rate_limit(key: &str, rules: &[&Rule]) -> RateLimitRequest {
         key: key, rules: rules.iter().copied().cloned().collect::<Vec<_>>()
     }
+    calendar_rule(limit: i64, unit: CalendarUnit, zone: &str) -> Rule {
+        limit: limit, calendar: Calendar { unit: unit.into(), time_zone: zone.into(), first_day: 0 }
+    }
+    by_policy(key: &str, policy: &str) -> RateLimitRequest { key: key, policy: policy }
+    inspect_rate_limit(key: &str) -> InspectRateLimitRequest { key: key }
+    acquire(key: &str, holder: &str) -> AcquireRequest { key: key, holder: holder, ttl: proto(HOUR) }
+    release(key: &str, holder: &str) -> ReleaseRequest { key: key, holder: holder }
     reset_rate_limit(key: &str) -> ResetRateLimitRequest { key: key }
 
     zadd(key: &str, members: &[(&str, f64)]) -> ZAddRequest { key: key, members: scored(members) }
@@ -78,6 +85,9 @@ constructors! {
         key: key, min: min, max: max
     }
     zrem(key: &str, members: &[&str]) -> ZRemRequest { key: key, members: strings(members) }
+    zrem_by_rank(key: &str, start: i64, stop: i64) -> ZRemRangeByRankRequest {
+        key: key, start: start, stop: stop
+    }
     zrem_by_score(key: &str, min: &str, max: &str) -> ZRemRangeByScoreRequest {
         key: key, min: min, max: max
     }
@@ -100,6 +110,7 @@ constructors! {
     fill(key: &str, lease: &str, value: &str) -> FillRequest {
         key: key, lease: lease, value: bytes(value)
     }
+    renew_lease(key: &str, lease: &str) -> RenewLeaseRequest { key: key, lease: lease }
     release_lease(key: &str, lease: &str) -> ReleaseLeaseRequest { key: key, lease: lease }
 
     publish(channel: &str, text: &str) -> PublishRequest {
@@ -107,6 +118,19 @@ constructors! {
     }
     subscribe(channels: &[&str], prefixes: &[&str]) -> SubscribeRequest {
         channels: strings(channels), prefixes: strings(prefixes)
+    }
+}
+
+/// The call that settles what `request` reserved, with no cost of its own yet.
+pub fn settle(request: &RateLimitRequest, reservation: &str) -> RateLimitRequest {
+    RateLimitRequest {
+        key: request.key.clone(),
+        rules: request.rules.clone(),
+        policy: request.policy.clone(),
+        subkey: request.subkey.clone(),
+        action: RateLimitAction::Settle.into(),
+        reservation: reservation.into(),
+        ..Default::default()
     }
 }
 
@@ -149,6 +173,8 @@ setters! {
         ZIncrByRequest.ttl = proto(ttl);
         HSetRequest.ttl = proto(ttl);
         FillRequest.ttl = proto(ttl);
+        IncrRequest.ttl = proto(ttl);
+        AcquireRequest.ttl = proto(ttl);
     }
     WithNoExpiry::with_no_expiry() {
         SetRequest.no_expiry = true;
@@ -160,6 +186,7 @@ setters! {
     IfText::if_text(text: &str) {
         SetRequest.condition = set_request::Condition::IfText(text.into());
         DelRequest.condition = del_request::Condition::IfText(text.into());
+        HDelRequest.if_text = text.to_owned();
         ExpireRequest.condition = expire_request::Condition::IfText(text.into());
     }
     IfBytes::if_bytes(value: Bytes) {
@@ -181,6 +208,7 @@ setters! {
         IncrFixedWindowRequest.request_id = id;
         ZIncrByRequest.request_id = id;
         RateLimitRequest.request_id = id;
+        SetNxRequest.request_id = id;
     }
     Peek::peek() {
         RateLimitRequest.action = RateLimitAction::Peek;
@@ -188,11 +216,58 @@ setters! {
     Refund::refund() {
         RateLimitRequest.action = RateLimitAction::Refund;
     }
+    Force::force() {
+        RateLimitRequest.action = RateLimitAction::Force;
+    }
+    Reserve::reserve() {
+        RateLimitRequest.action = RateLimitAction::Reserve;
+    }
+    WithCosts::with_costs(costs: &[(&str, i64)]) {
+        RateLimitRequest.costs = costs
+            .iter()
+            .map(|&(rule, cost)| (rule.to_owned(), cost))
+            .collect::<std::collections::HashMap<_, _>>();
+    }
+    Named::named(name: &str) {
+        Rule.name = name;
+    }
+    WithMin::with_min(min: i64) {
+        IncrRequest.min = min;
+    }
+    WithMax::with_max(max: i64) {
+        IncrRequest.max = max;
+    }
+    WithPlaces::with_places(limit: i32) {
+        AcquireRequest.limit = limit;
+    }
+    WithFence::with_fence(fence: i64) {
+        AcquireRequest.fence = fence;
+    }
+    WithTags::with_tags(tags: &[&str]) {
+        GetOrLeaseRequest.tags = strings(tags);
+        RenewLeaseRequest.tags = strings(tags);
+    }
+    WithJitter::with_jitter(jitter: Duration) {
+        SetRequest.jitter = proto(jitter);
+        FillRequest.jitter = proto(jitter);
+    }
+    InText::in_text() {
+        GetExRequest.as_text = true;
+        GetDelRequest.as_text = true;
+        HGetRequest.as_text = true;
+        GetOrLeaseRequest.as_text = true;
+        SubscribeRequest.as_text = true;
+    }
+    Failing::failing_for(time: Duration) {
+        ReleaseLeaseRequest.failure = LoadFailure { message: "no database".into(), retry_after: proto(time) };
+    }
     WithBurst::with_burst(burst: i64) {
         Rule.burst = burst;
     }
     WithSubkey::with_subkey(subkey: &str) {
         Rule.subkey = subkey;
+        RateLimitRequest.subkey = subkey;
+        InspectRateLimitRequest.subkey = subkey;
         ResetRateLimitRequest.subkey = subkey;
     }
     Reversed::reversed() {
@@ -203,13 +278,16 @@ setters! {
     WithField::with_field(field: &str) {
         GetOrLeaseRequest.field = field.to_owned();
         FillRequest.field = field.to_owned();
+        RenewLeaseRequest.field = field.to_owned();
         ReleaseLeaseRequest.field = field.to_owned();
     }
     WithLeaseTtl::with_lease_ttl(ttl: Duration) {
         GetOrLeaseRequest.lease_ttl = proto(ttl);
+        RenewLeaseRequest.lease_ttl = proto(ttl);
     }
     WithWait::with_wait(wait: Duration) {
         GetOrLeaseRequest.wait = proto(wait);
+        AcquireRequest.wait = proto(wait);
     }
     WithRefresh::with_refresh_before(margin: Duration) {
         GetOrLeaseRequest.refresh_before = proto(margin);

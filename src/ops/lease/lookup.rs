@@ -1,0 +1,181 @@
+//! One attempt of GetOrLease.
+
+use std::time::Duration;
+
+use super::{
+    GET_OR_LEASE, Lease, lease_ttl,
+    tags::{self, Tags},
+};
+use crate::{
+    command::{Arg, Command, Effect, Reply, Yields},
+    config::Access,
+    duration::{non_negative, to_proto},
+    error::{Error, Result},
+    ops::{Procedure, Progress, Replies, Scope},
+    pb,
+    telemetry::metrics::Tally,
+};
+
+/// GetOrLease for a caller that may wait. It also tells how long another's lease has left.
+pub struct LeaseAttempt(pub pb::GetOrLeaseRequest);
+
+type Outcome = (pb::GetOrLeaseResponse, Duration);
+
+pub struct Lookup {
+    lease: Lease,
+    lease_ttl: Duration,
+    refresh_before: Duration,
+    tags: Tags,
+    as_text: bool,
+}
+
+/// What `get_or_lease.lua` answers.
+struct Finding {
+    value: Option<Reply>,
+    generations: Vec<u8>,
+    stale: bool,
+    lease: String,
+    busy_for: Duration,
+    failure: Option<String>,
+}
+
+impl Procedure for pb::GetOrLeaseRequest {
+    type Response = pb::GetOrLeaseResponse;
+    type Pending = Box<Lookup>;
+
+    fn access(&self, _: &Scope<'_>) -> Access {
+        Access::Write
+    }
+
+    fn begin(self, scope: &Scope<'_>, commands: &mut Vec<Command>) -> Result<Box<Lookup>> {
+        let token = format!("{:032x}", rand::random::<u128>());
+        let lease = Lease::new(scope, &self.key, &self.field, token.into())?;
+        let lease_ttl = lease_ttl(self.lease_ttl)?;
+        let refresh_before = self.refresh_before.map(|time| non_negative("refresh_before", time));
+        let refresh_before = refresh_before.transpose()?;
+        if refresh_before.is_some() && self.field.is_some() {
+            return Err(Error::invalid(
+                "refresh_before",
+                "cannot be used with `field`, which has no TTL of its own",
+            ));
+        }
+        self.wait.map(|wait| non_negative("wait", wait)).transpose()?;
+        let lookup = Lookup {
+            lease,
+            lease_ttl,
+            refresh_before: refresh_before.unwrap_or_default(),
+            tags: Tags::new(scope, &self.tags, &self.field)?,
+            as_text: self.as_text,
+        };
+        commands.push(lookup.command(None));
+        commands.extend(lookup.tags.generations(&lookup.lease.key));
+        Ok(Box::new(lookup))
+    }
+
+    fn resume(lookup: Box<Lookup>, replies: Replies<'_>, tally: &mut Tally) -> Result<Progress<Self::Response>> {
+        Ok(LeaseAttempt::resume(lookup, replies, tally)?.map(|(response, _)| response))
+    }
+}
+
+impl Procedure for LeaseAttempt {
+    type Response = Outcome;
+    type Pending = Box<Lookup>;
+
+    fn access(&self, scope: &Scope<'_>) -> Access {
+        self.0.access(scope)
+    }
+
+    fn begin(self, scope: &Scope<'_>, commands: &mut Vec<Command>) -> Result<Box<Lookup>> {
+        self.0.begin(scope, commands)
+    }
+
+    fn resume(lookup: Box<Lookup>, mut replies: Replies<'_>, tally: &mut Tally) -> Result<Progress<Outcome>> {
+        let mut finding = Finding::new(replies.first()?)?;
+        let current = match replies.all() {
+            Ok(replies) => tags::generations(&replies)?,
+            Err(error) if finding.lease.is_empty() => return Err(error),
+            Err(_) => None,
+        };
+        let noted = finding.generations.as_chunks().0;
+        let carries_tags = current.is_some_and(|all| all.iter().all(|each| noted.contains(each)));
+        let rejected = finding.value.take_if(|_| !carries_tags).is_some();
+        tally.lookup(finding.value.is_some());
+
+        if rejected && finding.lease.is_empty() && finding.failure.is_none() {
+            let again = lookup.command(Some(&finding.generations));
+            return Ok(Progress::after(again, move |replies| {
+                lookup.answer(Finding::new(replies.one()?)?)
+            }));
+        }
+        lookup.answer(finding)
+    }
+}
+
+impl Lookup {
+    /// An entry that has noted the `rejected` generations counts as missing.
+    fn command(&self, rejected: Option<&[u8]>) -> Command {
+        // The script knows a repeat by its token, and answers with the lease that it granted.
+        let command = self.lease.on_entry(&GET_OR_LEASE).effect(Effect::Deduplicated);
+        // A lease that nobody got would keep the other callers waiting until it ran out.
+        (command.undone_by(self.lease.release()).yields(Yields::Measured))
+            .args([self.lease_ttl, self.refresh_before])
+            .arg(&self.tags)
+            .arg(rejected.map(|generations| Arg::copy([b"=", generations].concat())))
+    }
+
+    /// A lease is in the indexes of its tags before its holder hears of it, and so before it loads.
+    fn answer(&self, finding: Finding) -> Result<Progress<Outcome>> {
+        let must_enter = !finding.lease.is_empty() && !self.tags.is_empty();
+        let outcome = finding.outcome(self.as_text)?;
+        if !must_enter {
+            return Ok(Progress::Done(outcome));
+        }
+        let release = self.lease.release();
+        let entries = self.tags.enter(&self.lease, self.lease_ttl);
+        let entries = entries.map(|entry| entry.undone_by(self.lease.release()));
+        Ok(Progress::after(entries, |replies| {
+            let Err(error) = replies.all() else {
+                return Ok(Progress::Done(outcome));
+            };
+            let (mut response, busy_for) = outcome;
+            response.lease.clear();
+            Ok(Progress::after(release, move |_| match response.found {
+                true => Ok(Progress::Done((response, busy_for))),
+                false => Err(error),
+            }))
+        }))
+    }
+}
+
+impl Finding {
+    fn new(reply: Reply) -> Result<Self> {
+        let mut items = reply.items()?;
+        let mut next = || Result::<_>::Ok(items.next().transpose()?.filter(|item| !item.is_nil()));
+        Ok(Self {
+            value: next()?,
+            generations: next()?.unwrap_or_default().vec()?,
+            stale: next()?.is_some(),
+            lease: next()?.unwrap_or_default().text("lease")?,
+            busy_for: next()?.map_or(Ok(None), |left| left.duration())?.unwrap_or_default(),
+            failure: next()?.map(|message| message.text("failure")).transpose()?,
+        })
+    }
+
+    fn outcome(self, as_text: bool) -> Result<Outcome> {
+        let found = self.value.is_some();
+        let (value, text) = self.value.unwrap_or_default().value_or_text(as_text)?;
+        let failure = self.failure.map(|message| pb::LoadFailure {
+            message,
+            retry_after: Some(to_proto(self.busy_for)),
+        });
+        let response = pb::GetOrLeaseResponse {
+            found,
+            value,
+            text,
+            lease: self.lease,
+            stale: found && self.stale,
+            failure,
+        };
+        Ok((response, self.busy_for))
+    }
+}
