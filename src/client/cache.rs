@@ -181,7 +181,10 @@ impl<T, F> Cache<T, F> {
 
     /// As [`tags`](Self::tags), where they differ from key to key.
     #[must_use]
-    pub fn tags_by_key(mut self, tags: impl Fn(&str) -> Vec<String> + Send + Sync + 'static) -> Self {
+    pub fn tags_by_key(
+        mut self,
+        tags: impl Fn(&str) -> Vec<String> + Send + Sync + 'static,
+    ) -> Self {
         self.options.tags = Some(Arc::new(tags));
         self
     }

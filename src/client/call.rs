@@ -8,8 +8,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Client, Error, ErrorReason, Result,
-    retry::{self, Repeat},
     convert::to_wire,
+    retry::{self, Repeat},
     rpc::{Counted, IdFields, Rpc},
     trace::{CallSpan, TraceParent},
 };

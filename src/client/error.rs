@@ -74,7 +74,10 @@ impl Error {
 
     /// Whether Tallybox or its Redis gave no answer, as opposed to refusing the call.
     pub(super) fn is_outage(&self) -> bool {
-        matches!(self.code, Code::Unavailable | Code::DeadlineExceeded | Code::Unknown)
+        matches!(
+            self.code,
+            Code::Unavailable | Code::DeadlineExceeded | Code::Unknown
+        )
     }
 
     pub(super) fn is_lost(&self) -> bool {

@@ -36,7 +36,9 @@ impl Lease {
 
     /// Returns once the lease no longer holds.
     pub async fn keep(&self) {
-        let Loading { key, field, ttl, .. } = &self.loading;
+        let Loading {
+            key, field, ttl, ..
+        } = &self.loading;
         loop {
             sleep(*ttl / RENEWALS_PER_TTL).await;
             match self.loading.renew(Vec::new()).await {
@@ -49,8 +51,19 @@ impl Lease {
 
     /// Fails only on the caller's own mistake, such as a zero `ttl`. Anything else just leaves the
     /// entry uncached, which is no reason to throw away a value that was loaded.
-    pub async fn fill(mut self, value: Bytes, ttl: Option<Duration>, jitter: Option<Duration>) -> Result<()> {
-        let Loading { client, key, field, token, .. } = &self.loading;
+    pub async fn fill(
+        mut self,
+        value: Bytes,
+        ttl: Option<Duration>,
+        jitter: Option<Duration>,
+    ) -> Result<()> {
+        let Loading {
+            client,
+            key,
+            field,
+            token,
+            ..
+        } = &self.loading;
         let fill = client.fill(key, token, value).field(field.as_deref());
         match fill.ttl(ttl).jitter(jitter).await {
             Ok(_) => self.settled = true,
@@ -76,11 +89,21 @@ impl Loading {
 
     async fn renew(&self, tags: Vec<String>) -> Result<bool> {
         let renewal = self.client.renew_lease(&self.key, &self.token);
-        renewal.field(self.field.as_deref()).lease_ttl(self.ttl).tags(tags).await
+        renewal
+            .field(self.field.as_deref())
+            .lease_ttl(self.ttl)
+            .tags(tags)
+            .await
     }
 
     async fn release(&self, failure: Option<&(String, Duration)>) {
-        let Self { client, key, field, token, .. } = self;
+        let Self {
+            client,
+            key,
+            field,
+            token,
+            ..
+        } = self;
         let mut release = client.release_lease(key, token).field(field.as_deref());
         if let Some((message, retry_after)) = failure {
             release = release.failure(message, *retry_after);

@@ -115,7 +115,11 @@ impl LockBuilder {
         Ok(fence.map(|fence| {
             let (sender, held_until) = watch::channel(asked + claim.ttl);
             guard.renewals = Some(tokio::spawn(claim.keep(fence, sender)).abort_handle());
-            Lock { guard, fence, held_until }
+            Lock {
+                guard,
+                fence,
+                held_until,
+            }
         }))
     }
 }
@@ -158,7 +162,12 @@ impl Lock {
 
     /// Gives the place back, and tells whether it was still held.
     pub async fn release(mut self) -> Result<bool> {
-        let Claim { client, key, holder, .. } = &self.guard.claim;
+        let Claim {
+            client,
+            key,
+            holder,
+            ..
+        } = &self.guard.claim;
         let released = client.release(key, holder).await;
         self.guard.may_hold = false;
         released
@@ -197,7 +206,12 @@ impl Drop for Guard {
         let Some(runtime) = Handle::try_current().ok().filter(|_| self.may_hold) else {
             return;
         };
-        let Claim { client, key, holder, .. } = self.claim.clone();
+        let Claim {
+            client,
+            key,
+            holder,
+            ..
+        } = self.claim.clone();
         let release = async move {
             if let Err(error) = client.release(&key, holder).await {
                 warn!(?key, %error, "could not release a lock, which is left to run out");

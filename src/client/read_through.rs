@@ -63,7 +63,8 @@ impl<T, F> Cache<T, F> {
     where
         F: Failures<E>,
     {
-        self.read_through(Entry::field(key, field), ttl.into(), |_| loader()).await
+        self.read_through(Entry::field(key, field), ttl.into(), |_| loader())
+            .await
     }
 
     /// As [`get_or_load`](Self::get_or_load), with one value for each key.
@@ -87,9 +88,15 @@ impl<T, F> Cache<T, F> {
         loop {
             let waited_for = awaited.as_ref().map(|(index, _)| *index);
             let missing = (0..keys.len()).filter(|index| values[*index].is_none());
-            let lookups = missing.filter(|index| Some(*index) != waited_for).map(|index| async move {
-                Result::<_>::Ok((index, self.value_or_lease(entry(index), Duration::ZERO).await?))
-            });
+            let lookups =
+                missing
+                    .filter(|index| Some(*index) != waited_for)
+                    .map(|index| async move {
+                        Result::<_>::Ok((
+                            index,
+                            self.value_or_lease(entry(index), Duration::ZERO).await?,
+                        ))
+                    });
             let found = try_join_all(lookups).await?;
 
             let (mut leased, mut leases) = (Vec::new(), Vec::new());
@@ -102,8 +109,11 @@ impl<T, F> Cache<T, F> {
                 let names = leased.iter().map(|index| entry(*index).key.to_owned());
                 let load = loader(names.collect());
                 match self.load(leases, ttl, load).await? {
-                    Ok(loaded) => (leased.iter().zip(loaded)).for_each(|(index, value)| values[*index] = Some(value)),
-                    Err(error) if leased.iter().any(|index| values[*index].is_none()) => return Err(error),
+                    Ok(loaded) => (leased.iter().zip(loaded))
+                        .for_each(|(index, value)| values[*index] = Some(value)),
+                    Err(error) if leased.iter().any(|index| values[*index].is_none()) => {
+                        return Err(error);
+                    }
                     Err(_) => warn!("a refresh failed, so the cached values stand"),
                 }
             }
@@ -133,7 +143,10 @@ impl<T, F> Cache<T, F> {
             return cached.ok_or_else(|| still_loading().into());
         };
         let load = loader(lease.loading.clone());
-        match self.load(vec![lease], ttl, async { Ok(vec![load.await?]) }).await? {
+        match self
+            .load(vec![lease], ttl, async { Ok(vec![load.await?]) })
+            .await?
+        {
             Ok(mut loaded) => Ok(loaded.swap_remove(0)),
             Err(error) => {
                 let value = cached.ok_or(error)?;
@@ -166,15 +179,27 @@ impl<T, F> Cache<T, F> {
             Ok(values) => values,
             Err(error) => {
                 let failure = self.failures.share(&error);
-                join_all(leases.into_iter().map(|lease| lease.release(failure.as_ref()))).await;
+                join_all(
+                    leases
+                        .into_iter()
+                        .map(|lease| lease.release(failure.as_ref())),
+                )
+                .await;
                 return Ok(Err(error));
             }
         };
         if values.len() != leases.len() {
-            let problem = format!("it returned {} values for {} keys", values.len(), leases.len());
+            let problem = format!(
+                "it returned {} values for {} keys",
+                values.len(),
+                leases.len()
+            );
             return Err(Error::invalid("loader", problem));
         }
-        let encoded: Vec<_> = values.iter().map(|value| self.encode(value)).collect::<Result<_>>()?;
+        let encoded: Vec<_> = values
+            .iter()
+            .map(|value| self.encode(value))
+            .collect::<Result<_>>()?;
         let jitter = self.options.jitter;
         let fills = leases.into_iter().zip(encoded);
         try_join_all(fills.map(|(lease, value)| lease.fill(value, ttl, jitter))).await?;
@@ -183,19 +208,37 @@ impl<T, F> Cache<T, F> {
 
     async fn value_or_lease(&self, entry: Entry<'_>, longest_wait: Duration) -> Result<Found<T>> {
         let options = &self.options;
-        let refresh_before = options.refresh_before.unwrap_or_default().saturating_add(options.stale_for);
-        let refresh_before = Some(refresh_before).filter(|time| !time.is_zero() && entry.field.is_none());
-        let tags = options.tags.as_ref().map(|tags| tags(entry.key)).unwrap_or_default();
+        let refresh_before = options
+            .refresh_before
+            .unwrap_or_default()
+            .saturating_add(options.stale_for);
+        let refresh_before =
+            Some(refresh_before).filter(|time| !time.is_zero() && entry.field.is_none());
+        let tags = options
+            .tags
+            .as_ref()
+            .map(|tags| tags(entry.key))
+            .unwrap_or_default();
         // Most lookups are hits, which a plain read serves at a fraction of the cost.
         let is_plain = refresh_before.is_none() && tags.is_empty();
         if is_plain && let Some(value) = self.read(entry).await? {
             return Ok((Some(value), None));
         }
         // A lookup that does not wait can share the stream, so start with one if a hit is likely.
-        let mut wait = if is_plain { longest_wait } else { Duration::ZERO };
+        let mut wait = if is_plain {
+            longest_wait
+        } else {
+            Duration::ZERO
+        };
         for _ in 0..MAX_LOOKUPS {
-            let lookup = self.client.get_or_lease(entry.key).field(entry.field).tags(&tags);
-            let lookup = lookup.lease_ttl(options.lease_ttl).refresh_before(refresh_before);
+            let lookup = self
+                .client
+                .get_or_lease(entry.key)
+                .field(entry.field)
+                .tags(&tags);
+            let lookup = lookup
+                .lease_ttl(options.lease_ttl)
+                .refresh_before(refresh_before);
             let lookup = lookup.wait(wait).await?;
             let lease = lookup.lease.map(|token| {
                 Lease::new(Loading {

@@ -77,7 +77,11 @@ impl Policy {
                 rules.iter().all(|rule| rule.name != *name),
                 "two rules are named `{name}`"
             );
-            rules.push(table.rule().with_context(|| format!("in the rule `{name}`"))?);
+            rules.push(
+                table
+                    .rule()
+                    .with_context(|| format!("in the rule `{name}`"))?,
+            );
         }
         Ok(Self {
             namespace: namespace.clone(),
@@ -94,8 +98,9 @@ impl RuleTable {
         check_name("name", &self.name)?;
         let period = self.period.as_deref().map(parse::duration).transpose();
         let algorithm = self.algorithm.as_deref().unwrap_or("fixed_window");
-        let algorithm = Algorithm::from_str_name(&format!("ALGORITHM_{}", algorithm.to_uppercase()))
-            .context("`algorithm` must be fixed_window, sliding_window or token_bucket")?;
+        let algorithm =
+            Algorithm::from_str_name(&format!("ALGORITHM_{}", algorithm.to_uppercase()))
+                .context("`algorithm` must be fixed_window, sliding_window or token_bucket")?;
         Ok(pb::Rule {
             name: self.name.clone(),
             limit: self.limit,
@@ -112,7 +117,9 @@ impl CalendarTable {
     fn calendar(&self) -> pb::Calendar {
         let unit = format!("CALENDAR_UNIT_{}", self.unit.to_uppercase());
         pb::Calendar {
-            unit: CalendarUnit::from_str_name(&unit).unwrap_or_default().into(),
+            unit: CalendarUnit::from_str_name(&unit)
+                .unwrap_or_default()
+                .into(),
             time_zone: self.time_zone.clone(),
             first_day: self.first_day,
         }

@@ -121,7 +121,11 @@ impl Call {
         response
     }
 
-    pub(super) async fn run_with<O: Procedure>(&self, op: O, tally: &mut Tally) -> Result<O::Response> {
+    pub(super) async fn run_with<O: Procedure>(
+        &self,
+        op: O,
+        tally: &mut Tally,
+    ) -> Result<O::Response> {
         let mut commands = Vec::with_capacity(1);
         let pending = ops::plan(op, &self.scope(), &mut commands)?;
         let mut exchange = self.exchange(commands, 0).await?;
@@ -142,7 +146,9 @@ impl Call {
             progress = self.tallying(|_, failed| match &mut exchange {
                 Ok(exchange) => next.resume(&mut exchange.results(0), failed),
                 // Something may have been applied by now, so the operations fail one by one.
-                Err(error) => next.resume(&mut std::iter::repeat_n(Err(error.clone()), count), failed),
+                Err(error) => {
+                    next.resume(&mut std::iter::repeat_n(Err(error.clone()), count), failed)
+                }
             })?;
         }
     }
@@ -150,7 +156,8 @@ impl Call {
     pub async fn batch(&self, request: pb::BatchRequest) -> Result<pb::BatchResponse> {
         let (batch, commands) = Batch::plan(request.operations, &self.scope())?;
         let mut exchange = self.exchange(commands, batch.overhead()).await?;
-        let progress = self.tallying(|tally, failed| batch.decode(exchange.results(0), tally, failed));
+        let progress =
+            self.tallying(|tally, failed| batch.decode(exchange.results(0), tally, failed));
         let results = self.complete(progress).await?;
         Ok(pb::BatchResponse { results })
     }

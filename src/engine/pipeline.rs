@@ -93,18 +93,27 @@ impl<'a> Chunk<'a> {
         let charge = self.exchange.charge_for(groups);
         let messages: Vec<_> = self.call.tallying(|tally, failed| {
             let decode = |message: Message| {
-                let progress = message.batch.decode(self.exchange.results(message.group), tally, failed);
-                (message.id, progress, message.traceparent, message.observation)
+                let progress =
+                    message
+                        .batch
+                        .decode(self.exchange.results(message.group), tally, failed);
+                (
+                    message.id,
+                    progress,
+                    message.traceparent,
+                    message.observation,
+                )
             };
             self.messages.drain(..ready).map(decode).collect()
         });
         let (call, rpc) = (self.call, self.rpc);
-        let answer = async |(id, progress, traceparent, observation): (_, _, String, Observation)| {
-            // A batch fails only in its operations.
-            let results = call.complete(progress).await.unwrap_or_default();
-            observation.finish(call.engine(), rpc, parent(&traceparent, call), None);
-            pb::PipelineResponse { id, results }
-        };
+        let answer =
+            async |(id, progress, traceparent, observation): (_, _, String, Observation)| {
+                // A batch fails only in its operations.
+                let results = call.complete(progress).await.unwrap_or_default();
+                observation.finish(call.engine(), rpc, parent(&traceparent, call), None);
+                pb::PipelineResponse { id, results }
+            };
         let answers = join_all(messages.into_iter().map(answer)).await;
         Some((answers, charge))
     }

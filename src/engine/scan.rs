@@ -4,6 +4,7 @@ use super::{Call, page_token::PageToken};
 use crate::{
     backend::{Layout, Sweep, digest::stable_hash, scan::KEYS_PER_STEP},
     command::ITEM_OVERHEAD,
+    config::Access,
     error::{Error, Result},
     pb,
 };
@@ -15,7 +16,7 @@ const STEPS_PER_PAGE: usize = 200;
 impl Call {
     pub async fn scan(&self, request: pb::ScanRequest) -> Result<pb::ScanResponse> {
         let scope = self.scope();
-        scope.access.require(crate::config::Access::Read)?;
+        scope.access.require(Access::Read)?;
         let pattern = scope.prefix("prefix", &request.prefix)?.pattern();
         let page_size = match usize::try_from(request.page_size) {
             Ok(0) => DEFAULT_PAGE_SIZE.min(scope.limits().max_items),

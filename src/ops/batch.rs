@@ -84,7 +84,10 @@ impl Batch {
     /// How much of the reply goes to the operations that have no command.
     pub fn overhead(&self) -> usize {
         let operations = self.operations.iter();
-        operations.filter(|planned| !matches!(planned, Ok((_, 1..)))).count() * RESULT_OVERHEAD
+        operations
+            .filter(|planned| !matches!(planned, Ok((_, 1..))))
+            .count()
+            * RESULT_OVERHEAD
     }
 
     /// The operations that need more round trips take them together.
@@ -124,9 +127,11 @@ impl Batch {
             ..Outcomes::default()
         };
         for (index, planned) in self.operations.into_iter().enumerate() {
-            let outcome = planned.map_err(|error| *error).and_then(|(pending, count)| {
-                on_next(count, &mut replies, |own| decode_any(pending, own, tally))
-            });
+            let outcome = planned
+                .map_err(|error| *error)
+                .and_then(|(pending, count)| {
+                    on_next(count, &mut replies, |own| decode_any(pending, own, tally))
+                });
             outcomes.note(index, outcome.and_then(check), on_error);
         }
         outcomes
@@ -145,7 +150,12 @@ struct Outcomes {
 }
 
 impl Outcomes {
-    fn note(&mut self, index: usize, outcome: Result<Progress<Response>>, on_error: &dyn Fn(&Error)) {
+    fn note(
+        &mut self,
+        index: usize,
+        outcome: Result<Progress<Response>>,
+        on_error: &dyn Fn(&Error),
+    ) {
         match outcome {
             Ok(Progress::Done(response)) => self.results[index].response = Some(response),
             Ok(Progress::Continue(commands, next)) => {
@@ -185,7 +195,10 @@ impl Outcomes {
 
 /// How many replies these commands give.
 fn awaited(commands: &[Command]) -> usize {
-    commands.iter().filter(|command| !command.preparatory).count()
+    commands
+        .iter()
+        .filter(|command| !command.preparatory)
+        .count()
 }
 
 /// Uses up the next `count` replies, however many of them `read` takes.
@@ -202,7 +215,10 @@ fn on_next<T>(
 
 /// A tag's index lies in a slot of its own, out of one script's reach.
 pub fn tags_in_transaction(field: &'static str) -> Error {
-    Error::invalid(field, "cannot be used in a Transaction, which takes no tags")
+    Error::invalid(
+        field,
+        "cannot be used in a Transaction, which takes no tags",
+    )
 }
 
 fn no_request() -> Error {

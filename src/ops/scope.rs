@@ -6,8 +6,8 @@ use bytes::Bytes;
 
 use crate::{
     command::{Arg, RequestId},
-    duration::{non_negative, optional},
     config::{Access, Config, Limits},
+    duration::{non_negative, optional},
     error::{Error, Result},
     namespace::{Key, Namespace, Prefix},
     pb,
@@ -116,7 +116,8 @@ impl Scope<'_> {
             settings.redis.redis_timeout * TIMEOUTS_OF_REPEATS,
             settings.data.request_id_retention,
         );
-        let retention = optional("request_id_ttl", ttl)?.map_or(most, |ttl| ttl.max(least).min(most));
+        let retention =
+            optional("request_id_ttl", ttl)?.map_or(most, |ttl| ttl.max(least).min(most));
         Ok((!self.short("request_id", id)?.is_empty()).then_some(RequestId { id, retention }))
     }
 }
@@ -126,12 +127,20 @@ pub fn jittered(
     ttl: Option<Duration>,
     jitter: Option<prost_types::Duration>,
 ) -> Result<Option<Duration>> {
-    match (ttl, jitter.map(|jitter| non_negative("jitter", jitter)).transpose()?) {
+    match (
+        ttl,
+        jitter
+            .map(|jitter| non_negative("jitter", jitter))
+            .transpose()?,
+    ) {
         (_, None | Some(Duration::ZERO)) => Ok(ttl),
         (Some(ttl), Some(jitter)) if jitter < ttl => {
             Ok(Some(ttl - rand::random_range(Duration::ZERO..=jitter)))
         }
-        _ => Err(Error::invalid("jitter", "needs a TTL that is longer than itself")),
+        _ => Err(Error::invalid(
+            "jitter",
+            "needs a TTL that is longer than itself",
+        )),
     }
 }
 

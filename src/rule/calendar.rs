@@ -28,15 +28,17 @@ impl Calendar {
             CalendarUnit::Month => 31,
         };
         if !(0..=last_day).contains(&calendar.first_day) {
-            let problem = "must be from 1 to 7 for a week, from 1 to 31 for a month, and else unset";
+            let problem =
+                "must be from 1 to 7 for a week, from 1 to 31 for a month, and else unset";
             return Err(Error::invalid("first_day", problem));
         }
-        let zone = match &*calendar.time_zone {
-            "" => TimeZone::UTC,
-            name => (TimeZone::get(name).ok().filter(|zone| !zone.is_unknown())).ok_or_else(|| {
-                Error::invalid("time_zone", format!("is no IANA time zone: {name:.64}"))
-            })?,
-        };
+        let zone =
+            match &*calendar.time_zone {
+                "" => TimeZone::UTC,
+                name => (TimeZone::get(name).ok().filter(|zone| !zone.is_unknown())).ok_or_else(
+                    || Error::invalid("time_zone", format!("is no IANA time zone: {name:.64}")),
+                )?,
+            };
         Ok(Self {
             unit,
             first_day: calendar.first_day.max(1) as i8,
@@ -143,11 +145,26 @@ mod tests {
     #[test]
     fn weeks_months_and_years_follow_their_zone() {
         let berlin = |unit, first_day| calendar(unit, first_day, "Europe/Berlin");
-        assert_window(&berlin(Day, 0), "2024-02-29T00:00+01:00 2024-03-01T00:00+01:00");
-        assert_window(&berlin(Week, 0), "2024-03-25T00:00+01:00 2024-04-01T00:00+02:00");
-        assert_window(&berlin(Week, 7), "2024-12-29T00:00+01:00 2025-01-05T00:00+01:00");
-        assert_window(&berlin(Month, 0), "2024-10-01T00:00+02:00 2024-11-01T00:00+01:00");
-        assert_window(&berlin(Year, 0), "2024-01-01T00:00+01:00 2025-01-01T00:00+01:00");
+        assert_window(
+            &berlin(Day, 0),
+            "2024-02-29T00:00+01:00 2024-03-01T00:00+01:00",
+        );
+        assert_window(
+            &berlin(Week, 0),
+            "2024-03-25T00:00+01:00 2024-04-01T00:00+02:00",
+        );
+        assert_window(
+            &berlin(Week, 7),
+            "2024-12-29T00:00+01:00 2025-01-05T00:00+01:00",
+        );
+        assert_window(
+            &berlin(Month, 0),
+            "2024-10-01T00:00+02:00 2024-11-01T00:00+01:00",
+        );
+        assert_window(
+            &berlin(Year, 0),
+            "2024-01-01T00:00+01:00 2025-01-01T00:00+01:00",
+        );
     }
 
     #[test]

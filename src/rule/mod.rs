@@ -71,7 +71,10 @@ impl Rule {
         let span = match &rule.calendar {
             None => Span::Period(whole_millis("period", rule.period, LONGEST_PERIOD_DAYS)?),
             Some(_) if rule.period.is_some() => {
-                return Err(Error::invalid("calendar", "and `period` exclude each other"));
+                return Err(Error::invalid(
+                    "calendar",
+                    "and `period` exclude each other",
+                ));
             }
             Some(_) if algorithm != Algorithm::FixedWindow => {
                 return Err(Error::invalid("calendar", "is for fixed windows only"));
@@ -89,7 +92,10 @@ impl Rule {
         if let Span::Period(period) = span
             && capacity as u128 * period.as_millis() > limit as u128 * LONGEST_REFILL.as_millis()
         {
-            return Err(Error::invalid("burst", "would take more than 100 years to refill"));
+            return Err(Error::invalid(
+                "burst",
+                "would take more than 100 years to refill",
+            ));
         }
         Ok(Self {
             name: rule.name.clone(),
@@ -109,7 +115,10 @@ impl Rule {
 /// A limit or a cost.
 pub fn units(field: &'static str, units: i64, least: i64) -> Result<i64> {
     if !(least..=MOST_UNITS).contains(&units) {
-        return Err(Error::invalid(field, format!("must be from {least} to {MOST_UNITS}")));
+        return Err(Error::invalid(
+            field,
+            format!("must be from {least} to {MOST_UNITS}"),
+        ));
     }
     Ok(units)
 }

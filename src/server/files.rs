@@ -67,10 +67,13 @@ impl Watched {
         let settings = &engine.config.settings;
         let tables = Mutex::new(engine.config.clients.clone());
         tokio::join!(
-            on_change("clients and policies", engine, clients, client_files, || reload_clients(
+            on_change(
+                "clients and policies",
                 engine,
-                &mut tables.lock()
-            )),
+                clients,
+                client_files,
+                || reload_clients(engine, &mut tables.lock())
+            ),
             on_change("certificates", engine, certificates, tls_files, || {
                 tls::load(&settings.security).map(|tls| front.tls.store(tls))
             }),
@@ -91,7 +94,9 @@ fn reload_clients(engine: &Engine, tables: &mut Vec<ClientTable>) -> Result<()> 
     let reread = settings_file(&engine.config).map(|path| {
         let file = File::read(&path)?;
         if engine.config.is_outdated_by(&file) {
-            tracing::warn!("settings other than [[clients]] and policies have changed, and need a restart");
+            tracing::warn!(
+                "settings other than [[clients]] and policies have changed, and need a restart"
+            );
         }
         *tables = file.clients;
         let policies = Policies::new(&file.namespaces)?;

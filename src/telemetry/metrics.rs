@@ -76,7 +76,9 @@ impl Tally {
 
     /// What each rule of a policy said, in order.
     pub fn policy(&mut self, policy: Arc<Policy>, allowed: impl Iterator<Item = bool>) {
-        let bits = allowed.zip(0..).map(|(allowed, rule)| u32::from(!allowed) << rule);
+        let bits = allowed
+            .zip(0..)
+            .map(|(allowed, rule)| u32::from(!allowed) << rule);
         self.policies.push((policy, bits.sum()));
     }
 
@@ -180,7 +182,11 @@ impl Default for Metrics {
                 "Bytes that count toward max_bytes_in_flight",
             ),
             subscribers: new(registry, "subscribers", "Open Subscribe streams"),
-            waiters: new(registry, "waiters", "Calls waiting for a Fill or for a lock"),
+            waiters: new(
+                registry,
+                "waiters",
+                "Calls waiting for a Fill or for a lock",
+            ),
             tasks: new(registry, "tasks", "Live asynchronous tasks"),
             reload_failures: new(
                 registry,

@@ -133,8 +133,44 @@ def test_a_rate_limit_is_peeked_at_and_reset(tb):
     peek = ["limit-peek", "api", "2", "1h", "sliding-window", "ada"]
 
     assert tb(*peek, status=NO)[0] == "remaining\t0"
+    assert tb("limit-show", "api", "ada")[0].startswith("-\tsliding-window\t3600s\t2\t")
     tb("limit-reset", "api", "ada")
     assert [tb(*peek)[0] for _ in range(2)] == ["remaining\t2"] * 2
+    for command in ("limit-show", "limit-reset"):
+        assert tb.complaint(NO, command, "api", "ada") == "tb: no usage\n"
+
+
+def test_a_policy_is_peeked_at(start, tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text('namespaces.default.policies.free = [{ name = "requests", limit = 1, period = "1h" }]')
+    tb = Shell(start("--config", config).address, tmp_path)
+
+    assert tb("limit-policy", "acme", "free") == ["requests\t1 of 1\t0s"]
+    tb("call", "RateLimit", '{"key": "acme", "policy": "free"}')
+    assert tb("limit-policy", "acme", "free", status=NO)[0].startswith("requests\t0 of 1\t")
+    assert tb("limit-show", "acme")[0].startswith("requests\tfixed-window\t")
+
+
+def test_a_bound_refuses_an_increment(tb):
+    assert tb("incr", "n", "2", "", "2") == ["2"]
+    assert tb("incr", "n", "-3", "0", status=NO) == ["2"]
+
+
+def test_places_are_taken_and_given_up(tb):
+    fences = [int(tb("acquire", "jobs", holder, "1h", "2")[0]) for holder in ("ada", "bob")]
+
+    assert fences[0] < fences[1]
+    assert "no place is free" in tb.complaint(NO, "acquire", "jobs", "eve", "1h", "2", "10ms")
+    tb("release", "jobs", "ada")
+    assert tb.complaint(NO, "release", "jobs", "ada") == "tb: not held\n"
+
+
+def test_tags_are_invalidated(tb):
+    lease = json.loads("".join(tb("call", "GetOrLease", '{"key": "k", "tags": ["t"], "lease_ttl": "600s"}')))["lease"]
+    tb("call", "Fill", json.dumps({"key": "k", "lease": lease, "text": "v", "ttl": "600s"}))
+
+    assert tb("invalidate", "t", "unused") == ["1"]
+    assert tb("scan") == []
 
 
 def test_status_health_and_describe_report_on_the_server(tb):

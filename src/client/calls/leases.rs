@@ -5,7 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::{
-    client::{Call, Client, convert::{from_wire, strings, to_wire, unsigned}},
+    client::{
+        Call, Client,
+        convert::{from_wire, strings, to_wire, unsigned},
+    },
     pb,
 };
 
@@ -111,7 +114,9 @@ impl Client {
         tags: impl IntoIterator<Item: Into<String>>,
     ) -> Call<'_, pb::InvalidateTagsRequest, u64> {
         // A repeat goes on from where the first stopped.
-        let request = pb::InvalidateTagsRequest { tags: strings(tags) };
+        let request = pb::InvalidateTagsRequest {
+            tags: strings(tags),
+        };
         self.read(request, |response| unsigned(response.deleted))
     }
 }

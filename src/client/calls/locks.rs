@@ -52,7 +52,9 @@ impl Client {
         holder: impl Into<String>,
     ) -> Call<'_, pb::ReleaseRequest, bool> {
         let (key, holder) = (key.into(), holder.into());
-        self.read(pb::ReleaseRequest { key, holder }, |response| response.released)
+        self.read(pb::ReleaseRequest { key, holder }, |response| {
+            response.released
+        })
     }
 }
 

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use crate::{
-    client::{Call, convert::{strings, to_wire}},
+    client::{
+        Call,
+        convert::{strings, to_wire},
+    },
     pb,
 };
 

@@ -105,17 +105,17 @@ impl Client {
         })
     }
 
-    /// Forgets that usage, and tells whether there was any.
+    /// Forgets that usage.
     pub fn reset_rate_limit(
         &self,
         key: impl Into<String>,
-    ) -> Call<'_, pb::ResetRateLimitRequest, bool> {
+    ) -> Call<'_, pb::ResetRateLimitRequest, ()> {
         self.write(
             pb::ResetRateLimitRequest {
                 key: key.into(),
                 subkey: String::new(),
             },
-            |response| response.found,
+            drop,
         )
     }
 }
@@ -192,6 +192,13 @@ impl Call<'_, pb::RateLimitRequest, Decision> {
             ..Default::default()
         });
         self
+    }
+}
+
+impl<'a> Call<'a, pb::ResetRateLimitRequest, ()> {
+    /// Tells whether there was any usage to forget.
+    pub fn found(self) -> Call<'a, pb::ResetRateLimitRequest, bool> {
+        self.answering(|response| response.found)
     }
 }
 

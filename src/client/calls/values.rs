@@ -55,7 +55,10 @@ impl Client {
 
     /// Reads a value and removes it. Of many concurrent callers, one gets it.
     pub fn get_del(&self, key: impl Into<String>) -> Call<'_, pb::GetDelRequest, Option<Bytes>> {
-        let request = pb::GetDelRequest { key: key.into(), as_text: false };
+        let request = pb::GetDelRequest {
+            key: key.into(),
+            as_text: false,
+        };
         self.write(request, |response| response.found.then_some(response.value))
     }
 

@@ -64,7 +64,9 @@ impl Subscriptions {
             requests: self.requests.clone(),
         };
         let (answer, confirmation) = oneshot::channel();
-        _ = self.requests.send(Request::Join(membership.mailbox.clone(), answer));
+        _ = self
+            .requests
+            .send(Request::Join(membership.mailbox.clone(), answer));
         let confirmed = confirmation.await.unwrap_or(Err(Error::ShuttingDown));
         confirmed.map(|()| membership)
     }
@@ -138,7 +140,10 @@ impl Call {
             let Some(channel) = self.namespace.shortest(&parcel.channel) else {
                 continue;
             };
-            let text = subscription.as_text.then(|| str::from_utf8(&parcel.payload).ok()).flatten();
+            let text = subscription
+                .as_text
+                .then(|| str::from_utf8(&parcel.payload).ok())
+                .flatten();
             let message = pb::ChannelMessage {
                 channel: channel.into(),
                 value: text.map_or_else(|| parcel.payload.clone(), |_| Bytes::new()),
@@ -156,7 +161,9 @@ impl Call {
 
     fn filter(
         &self,
-        pb::SubscribeRequest { channels, prefixes }: &pb::SubscribeRequest,
+        pb::SubscribeRequest {
+            channels, prefixes, ..
+        }: &pb::SubscribeRequest,
     ) -> Result<Filter> {
         let scope = self.scope();
         scope.count("channels", channels.len())?;

@@ -11,8 +11,8 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-pub use self::rooms::WaitingRooms;
 use self::rooms::Room;
+pub use self::rooms::WaitingRooms;
 use super::Call;
 use crate::{
     duration::non_negative,
@@ -38,7 +38,9 @@ impl Call {
         let response = match self.look_up(&request).await? {
             Attempt::Answered(response) => response,
             // Boxed, because most calls are hits and need none of this.
-            Attempt::Taken(_) => Box::pin(self.wait_for_fill(&request)).await?.unwrap_or_default(),
+            Attempt::Taken(_) => Box::pin(self.wait_for_fill(&request))
+                .await?
+                .unwrap_or_default(),
         };
         let mut tally = Tally::default();
         tally.lookup(response.found);
@@ -57,13 +59,18 @@ impl Call {
     async fn look_up(&self, request: &GetOrLeaseRequest) -> Result<Attempt<GetOrLeaseResponse>> {
         let attempt = LeaseAttempt(request.clone());
         let (response, busy_for) = self.run_with(attempt, &mut Tally::default()).await?;
-        Ok(match response.found || !response.lease.is_empty() || response.failure.is_some() {
-            true => Attempt::Answered(response),
-            false => Attempt::Taken(busy_for),
-        })
+        Ok(
+            match response.found || !response.lease.is_empty() || response.failure.is_some() {
+                true => Attempt::Answered(response),
+                false => Attempt::Taken(busy_for),
+            },
+        )
     }
 
-    async fn wait_for_fill(&self, request: &GetOrLeaseRequest) -> Result<Option<GetOrLeaseResponse>> {
+    async fn wait_for_fill(
+        &self,
+        request: &GetOrLeaseRequest,
+    ) -> Result<Option<GetOrLeaseResponse>> {
         let arrived = Instant::now();
         let Some(until) = self.end_of_wait(request.wait, arrived)? else {
             return Ok(None);
@@ -83,8 +90,12 @@ impl Call {
         let mut news = room.news.subscribe();
         let overhear = async {
             // A lookup that began before this call did may have read a value deleted since.
-            let news = news.wait_for(|news| news.as_ref().is_some_and(|(began, _)| *began >= arrived));
-            let outcome = news.await.ok().and_then(|news| Some(news.as_ref()?.1.clone()));
+            let news =
+                news.wait_for(|news| news.as_ref().is_some_and(|(began, _)| *began >= arrived));
+            let outcome = news
+                .await
+                .ok()
+                .and_then(|news| Some(news.as_ref()?.1.clone()));
             self.take_copy(outcome.unwrap_or(Err(Error::ShuttingDown))?)
         };
         let look_up = || async {
@@ -109,7 +120,11 @@ impl Call {
         self.wait_in(room, until, overhear, look_up).await
     }
 
-    async fn wait_for_place(&self, request: &AcquireRequest, refusal: AcquireResponse) -> Result<AcquireResponse> {
+    async fn wait_for_place(
+        &self,
+        request: &AcquireRequest,
+        refusal: AcquireResponse,
+    ) -> Result<AcquireResponse> {
         let Some(until) = self.end_of_wait(request.wait, Instant::now())? else {
             return Ok(refusal);
         };
@@ -175,11 +190,21 @@ impl Call {
     }
 
     /// `None` if there is no time to wait.
-    fn end_of_wait(&self, asked: Option<prost_types::Duration>, now: Instant) -> Result<Option<Instant>> {
+    fn end_of_wait(
+        &self,
+        asked: Option<prost_types::Duration>,
+        now: Instant,
+    ) -> Result<Option<Instant>> {
         let asked = asked.map(|wait| non_negative("wait", wait)).transpose()?;
-        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(now));
+        let left = self
+            .deadline
+            .map(|deadline| deadline.saturating_duration_since(now));
         let allowed = left.map(|left| left - (left / 10).min(MARGIN));
-        let wait = [asked, allowed].into_iter().flatten().min().unwrap_or(WAIT_WITHOUT_DEADLINE);
+        let wait = [asked, allowed]
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(WAIT_WITHOUT_DEADLINE);
         Ok((!wait.is_zero()).then(|| now + wait))
     }
 }

@@ -6,6 +6,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::{
@@ -89,7 +90,10 @@ impl WaitingRooms {
 
     /// Wakes the rooms whose names start with `signal`.
     fn ring(&self, signal: &[u8]) {
-        self.hall.lock().starting_with(signal).for_each(|room| room.bell.notify_one());
+        self.hall
+            .lock()
+            .starting_with(signal)
+            .for_each(|room| room.bell.notify_one());
     }
 
     /// Whether a namespace has no waiter left. If so, its next one starts a new listener.
@@ -108,7 +112,11 @@ impl Hall {
 }
 
 impl Engine {
-    pub(super) fn take_seat(self: &Arc<Self>, namespace: &Namespace, name: Vec<u8>) -> Result<Seat<'_>> {
+    pub(super) fn take_seat(
+        self: &Arc<Self>,
+        namespace: &Namespace,
+        name: Vec<u8>,
+    ) -> Result<Seat<'_>> {
         let rooms = &self.waiting;
         let permit = (rooms.seats.try_acquire()).map_err(|_| Error::Overloaded("max_waiters"))?;
         let mut hall = rooms.hall.lock();
@@ -135,10 +143,13 @@ impl Engine {
                 }
             };
             // Before the first signal, as after a gap, any may have been missed.
-            let mut signal = None;
+            let mut signal = None::<Bytes>;
             loop {
                 self.waiting.ring(signal.as_ref().unwrap_or(&everything));
-                signal = signals.next().await.filter(|signal| signal.starts_with(&everything));
+                signal = signals
+                    .next()
+                    .await
+                    .filter(|signal| signal.starts_with(&everything));
             }
         };
         let deserted = async {
@@ -161,7 +172,9 @@ impl Engine {
 
 impl Seat<'_> {
     pub fn room(&self) -> &Room {
-        self.room.as_ref().expect("only dropping a seat takes its room")
+        self.room
+            .as_ref()
+            .expect("only dropping a seat takes its room")
     }
 }
 
@@ -169,7 +182,11 @@ impl Drop for Seat<'_> {
     fn drop(&mut self) {
         let mut hall = self.rooms.hall.lock();
         // Under the lock, the only references are the map's and the seats'.
-        if self.room.take().is_some_and(|room| Arc::strong_count(&room) == 2) {
+        if self
+            .room
+            .take()
+            .is_some_and(|room| Arc::strong_count(&room) == 2)
+        {
             hall.rooms.remove(&self.name);
         }
     }

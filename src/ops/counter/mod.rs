@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Op, Replies, Scope, lease::END_LEASES};
 use crate::{
     command::{Arg, CLOCK, Command, DIGITS, Fingerprint, Reply, Script},
-    duration::{optional, to_proto, whole_millis},
     config::Access,
+    duration::{optional, to_proto, whole_millis},
     error::{Error, Result},
     namespace::Key,
     pb,
@@ -14,8 +14,11 @@ use crate::{
 };
 
 static COUNT: Script = Script::new("count", &[END_LEASES, include_str!("count.lua")]).mergeable();
-static WINDOW: Script =
-    Script::new("window", &[CLOCK, DIGITS, END_LEASES, include_str!("window.lua")]).mergeable();
+static WINDOW: Script = Script::new(
+    "window",
+    &[CLOCK, DIGITS, END_LEASES, include_str!("window.lua")],
+)
+.mergeable();
 pub static SCRIPTS: &[&Script] = &[&COUNT, &WINDOW];
 
 const LONGEST_WINDOW_DAYS: u64 = 100 * 366;
@@ -66,7 +69,9 @@ impl Op for pb::IncrRequest {
             let options = [self.min.into(), self.max.into(), Arg::from(ttl)];
             let any = self.min.or(self.max).is_some() || ttl.is_some();
             let options = options.into_iter().filter(|_| any);
-            Fingerprint::new("INCRBY", [&count.key]).with([by]).with(options)
+            Fingerprint::new("INCRBY", [&count.key])
+                .with([by])
+                .with(options)
         }))
     }
 
@@ -99,7 +104,11 @@ impl Op for pb::IncrFixedWindowRequest {
         let id = scope.request_id(&self.request_id, self.request_id_ttl)?;
         let count = count_in_window(key, by, window, Opens::AtFirstIncrement);
         Ok(count.once(id, |count| {
-            Fingerprint::new("window", [&count.key]).with([by.into(), window.into(), Arg::from(false)])
+            Fingerprint::new("window", [&count.key]).with([
+                by.into(),
+                window.into(),
+                Arg::from(false),
+            ])
         }))
     }
 

@@ -1,6 +1,10 @@
 //! Hashes.
 
-use super::{Op, Replies, Scope, items::{self, write_items}, lease::{END_LEASES, void_field_leases}};
+use super::{
+    Op, Replies, Scope,
+    items::{self, write_items},
+    lease::{END_LEASES, void_field_leases},
+};
 use crate::{
     command::{Command, Script, Yields},
     config::Access,
@@ -13,8 +17,11 @@ use crate::{
 static HGETALL: Script = Script::new("hgetall", &[include_str!("hgetall.lua")]).measuring();
 static HGET: Script = Script::new("hget", &[include_str!("hget.lua")]).measuring();
 static HDEL_IF: Script = Script::new("hdel_if", &[END_LEASES, include_str!("hdel_if.lua")]);
-static HSET: Script = Script::new("hset", &[END_LEASES, items::IN_CHUNKS, include_str!("hset.lua")])
-    .constants(items::CONSTANTS);
+static HSET: Script = Script::new(
+    "hset",
+    &[END_LEASES, items::IN_CHUNKS, include_str!("hset.lua")],
+)
+.constants(items::CONSTANTS);
 pub static SCRIPTS: &[&Script] = &[&HGETALL, &HGET, &HDEL_IF, &HSET];
 
 impl Op for pb::HGetRequest {
@@ -101,11 +108,18 @@ impl Op for pb::HDelRequest {
         let expected = match (&self.if_value, &self.if_text) {
             (None, None) => {
                 let leases = void_field_leases(&key, &self.fields);
-                return Ok(leases.into_iter().chain(write_items("HDEL", key, None, fields, None)));
+                return Ok(leases
+                    .into_iter()
+                    .chain(write_items("HDEL", key, None, fields, None)));
             }
             (Some(value), None) => scope.value("if_value", value.clone())?,
             (None, Some(text)) => scope.value("if_text", text.clone().into())?,
-            _ => return Err(Error::invalid("if_value", "and `if_text` exclude each other")),
+            _ => {
+                return Err(Error::invalid(
+                    "if_value",
+                    "and `if_text` exclude each other",
+                ));
+            }
         };
         if fields.len() != 1 {
             return Err(Error::invalid(

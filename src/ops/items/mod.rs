@@ -30,7 +30,10 @@ pub fn write_items(
     let command = match ttl {
         _ if items.is_empty() => return None,
         None if items.len() <= PLAIN_ITEMS => Command::write(name, key).args(option),
-        _ => Command::write(&WRITE_ITEMS, key).arg(ttl).arg(name).arg(option),
+        _ => Command::write(&WRITE_ITEMS, key)
+            .arg(ttl)
+            .arg(name)
+            .arg(option),
     };
     Some(command.args(items))
 }

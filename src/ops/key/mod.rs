@@ -1,6 +1,10 @@
 //! Deleting, expiring and describing keys of any type.
 
-use super::{Op, Replies, Scope, lease::{END_LEASES, voiding_leases}, scope::Expiry};
+use super::{
+    Op, Replies, Scope,
+    lease::{END_LEASES, voiding_leases},
+    scope::Expiry,
+};
 use crate::{
     command::{Arg, Command, Script},
     config::Access,
@@ -25,7 +29,10 @@ pub enum Leases {
 /// A write that happens only if the key holds the `expected` value.
 pub fn write_if(expected: Arg, name: &'static str, key: Key, leases: Leases) -> Command {
     let leases = (leases == Leases::End).then(|| key.leases());
-    Command::write(&IF_VALUE, key).arg(expected).arg(leases).arg(name)
+    Command::write(&IF_VALUE, key)
+        .arg(expected)
+        .arg(leases)
+        .arg(name)
 }
 
 impl Op for pb::DelRequest {
@@ -67,10 +74,14 @@ impl Op for pb::ExpireRequest {
         let (key, condition) = (scope.key(&self.key)?, scope.condition(&self.condition)?);
         Ok(match (Expiry::new(self.ttl, self.no_expiry)?, condition) {
             (Expiry::After(ttl), None) => Command::write("PEXPIRE", key).arg(ttl),
-            (Expiry::After(ttl), Some(value)) => write_if(value, "PEXPIRE", key, Leases::Stay).arg(ttl),
+            (Expiry::After(ttl), Some(value)) => {
+                write_if(value, "PEXPIRE", key, Leases::Stay).arg(ttl)
+            }
             (Expiry::Never, None) => Command::write(&PERSIST, key),
             (Expiry::Never, Some(value)) => write_if(value, "PERSIST", key, Leases::Stay),
-            (Expiry::Unstated, _) => return Err(Error::invalid("ttl", "or `no_expiry` must be given")),
+            (Expiry::Unstated, _) => {
+                return Err(Error::invalid("ttl", "or `no_expiry` must be given"));
+            }
         })
     }
 

@@ -51,14 +51,26 @@ impl Deed {
         let command = match &self.action {
             Action::Fill { value, ttl } => self.lease.on_entry(&FILL).arg(value.clone()).arg(*ttl),
             Action::Renew { ttl, tags } => {
-                let added = if indexed.proof.is_some() { &indexed.added } else { tags };
-                let renew = self.lease.on_record(&RENEW_LEASE).effect(Effect::Deduplicated);
+                let added = if indexed.proof.is_some() {
+                    &indexed.added
+                } else {
+                    tags
+                };
+                let renew = self
+                    .lease
+                    .on_record(&RENEW_LEASE)
+                    .effect(Effect::Deduplicated);
                 renew.arg(*ttl).arg(added)
             }
-            Action::Fail { message, retry_after } => self.lease.release().arg(*retry_after).arg(message.clone()),
+            Action::Fail {
+                message,
+                retry_after,
+            } => self.lease.release().arg(*retry_after).arg(message.clone()),
             Action::Release => return self.lease.release(),
         };
-        command.arg(&indexed.held).args(indexed.proof.clone().into_iter().flatten())
+        command
+            .arg(&indexed.held)
+            .args(indexed.proof.clone().into_iter().flatten())
     }
 
     /// Whether the lease held. It goes round again only if a RenewLease has added tags meanwhile.
@@ -72,11 +84,16 @@ impl Deed {
         let writes: Vec<_> = match &self.action {
             Action::Fill { ttl: Some(ttl), .. } => held.fill(lease, *ttl).collect(),
             Action::Fill { ttl: None, .. } => {
-                return Err(Error::invalid("ttl", "must be given for an entry with tags"));
+                return Err(Error::invalid(
+                    "ttl",
+                    "must be given for an entry with tags",
+                ));
             }
             Action::Renew { ttl, tags } => {
                 added = tags.beyond(&held)?;
-                held.extend(lease, *ttl).chain(added.enter(lease, *ttl)).collect()
+                held.extend(lease, *ttl)
+                    .chain(added.enter(lease, *ttl))
+                    .collect()
             }
             Action::Fail { retry_after, .. } => held.extend(lease, *retry_after).collect(),
             Action::Release => Vec::new(),
@@ -87,7 +104,9 @@ impl Deed {
             };
             let proof = Some([read_at.into(), Arg::copy(generations.as_flattened())]);
             let command = self.command(&Indexed { held, added, proof });
-            Ok(Progress::after(command, |replies| self.proceed(replies.one()?)))
+            Ok(Progress::after(command, |replies| {
+                self.proceed(replies.one()?)
+            }))
         }))
     }
 
@@ -162,5 +181,8 @@ fn release(request: pb::ReleaseLeaseRequest, _: &Scope<'_>) -> Result<Action> {
         return Err(Error::invalid("message", "must be at most 1 KiB"));
     }
     let message = failure.message.into();
-    Ok(Action::Fail { message, retry_after })
+    Ok(Action::Fail {
+        message,
+        retry_after,
+    })
 }

@@ -14,8 +14,10 @@ use crate::{
     telemetry::metrics::Tally,
 };
 
-static INVALIDATE: Script =
-    Script::new("invalidate", &[CLOCK, DIGITS, include_str!("invalidate.lua")]);
+static INVALIDATE: Script = Script::new(
+    "invalidate",
+    &[CLOCK, DIGITS, include_str!("invalidate.lua")],
+);
 
 /// A page of this many holds Redis for about a millisecond.
 const LARGEST_PAGE: usize = 1000;
@@ -59,7 +61,11 @@ impl Procedure for pb::InvalidateTagsRequest {
         Ok(invalidation)
     }
 
-    fn resume(invalidation: Invalidation, replies: Replies<'_>, _: &mut Tally) -> Result<Progress<Self::Response>> {
+    fn resume(
+        invalidation: Invalidation,
+        replies: Replies<'_>,
+        _: &mut Tally,
+    ) -> Result<Progress<Self::Response>> {
         invalidation.delete_pages(replies)
     }
 }
@@ -92,15 +98,26 @@ impl Invalidation {
         self.draining.iter().map(ask).collect()
     }
 
-    fn delete_pages(mut self, replies: Replies<'_>) -> Result<Progress<pb::InvalidateTagsResponse>> {
+    fn delete_pages(
+        mut self,
+        replies: Replies<'_>,
+    ) -> Result<Progress<pb::InvalidateTagsResponse>> {
         let mut deletes = Vec::new();
-        for (drain, reply) in std::mem::take(&mut self.draining).into_iter().zip(replies.all()?) {
+        for (drain, reply) in std::mem::take(&mut self.draining)
+            .into_iter()
+            .zip(replies.all()?)
+        {
             if reply.is_nil() {
                 continue;
             }
             let [goal, generation, members] = reply.fields()?;
-            let members: Vec<_> = members.items()?.map(|member| member?.bytes()).collect::<Result<_>>()?;
-            let entries = members.iter().filter_map(|member| entry_of(&self.namespace, member));
+            let members: Vec<_> = members
+                .items()?
+                .map(|member| member?.bytes())
+                .collect::<Result<_>>()?;
+            let entries = members
+                .iter()
+                .filter_map(|member| entry_of(&self.namespace, member));
             let delete = |entry| voiding_leases(Command::write("UNLINK", entry).without_overhead());
             deletes.extend(entries.flat_map(delete));
             self.draining.push(Drain {

@@ -51,7 +51,9 @@ impl Procedure for pb::GetOrLeaseRequest {
         let token = format!("{:032x}", rand::random::<u128>());
         let lease = Lease::new(scope, &self.key, &self.field, token.into())?;
         let lease_ttl = lease_ttl(self.lease_ttl)?;
-        let refresh_before = self.refresh_before.map(|time| non_negative("refresh_before", time));
+        let refresh_before = self
+            .refresh_before
+            .map(|time| non_negative("refresh_before", time));
         let refresh_before = refresh_before.transpose()?;
         if refresh_before.is_some() && self.field.is_some() {
             return Err(Error::invalid(
@@ -59,7 +61,9 @@ impl Procedure for pb::GetOrLeaseRequest {
                 "cannot be used with `field`, which has no TTL of its own",
             ));
         }
-        self.wait.map(|wait| non_negative("wait", wait)).transpose()?;
+        self.wait
+            .map(|wait| non_negative("wait", wait))
+            .transpose()?;
         let lookup = Lookup {
             lease,
             lease_ttl,
@@ -72,7 +76,11 @@ impl Procedure for pb::GetOrLeaseRequest {
         Ok(Box::new(lookup))
     }
 
-    fn resume(lookup: Box<Lookup>, replies: Replies<'_>, tally: &mut Tally) -> Result<Progress<Self::Response>> {
+    fn resume(
+        lookup: Box<Lookup>,
+        replies: Replies<'_>,
+        tally: &mut Tally,
+    ) -> Result<Progress<Self::Response>> {
         Ok(LeaseAttempt::resume(lookup, replies, tally)?.map(|(response, _)| response))
     }
 }
@@ -89,7 +97,11 @@ impl Procedure for LeaseAttempt {
         self.0.begin(scope, commands)
     }
 
-    fn resume(lookup: Box<Lookup>, mut replies: Replies<'_>, tally: &mut Tally) -> Result<Progress<Outcome>> {
+    fn resume(
+        lookup: Box<Lookup>,
+        mut replies: Replies<'_>,
+        tally: &mut Tally,
+    ) -> Result<Progress<Outcome>> {
         let mut finding = Finding::new(replies.first()?)?;
         let current = match replies.all() {
             Ok(replies) => tags::generations(&replies)?,
@@ -115,12 +127,17 @@ impl Lookup {
     /// An entry that has noted the `rejected` generations counts as missing.
     fn command(&self, rejected: Option<&[u8]>) -> Command {
         // The script knows a repeat by its token, and answers with the lease that it granted.
-        let command = self.lease.on_entry(&GET_OR_LEASE).effect(Effect::Deduplicated);
+        let command = self
+            .lease
+            .on_entry(&GET_OR_LEASE)
+            .effect(Effect::Deduplicated);
         // A lease that nobody got would keep the other callers waiting until it ran out.
-        (command.undone_by(self.lease.release()).yields(Yields::Measured))
-            .args([self.lease_ttl, self.refresh_before])
-            .arg(&self.tags)
-            .arg(rejected.map(|generations| Arg::copy([b"=", generations].concat())))
+        (command
+            .undone_by(self.lease.release())
+            .yields(Yields::Measured))
+        .args([self.lease_ttl, self.refresh_before])
+        .arg(&self.tags)
+        .arg(rejected.map(|generations| Arg::copy([b"=", generations].concat())))
     }
 
     /// A lease is in the indexes of its tags before its holder hears of it, and so before it loads.
@@ -156,7 +173,9 @@ impl Finding {
             generations: next()?.unwrap_or_default().vec()?,
             stale: next()?.is_some(),
             lease: next()?.unwrap_or_default().text("lease")?,
-            busy_for: next()?.map_or(Ok(None), |left| left.duration())?.unwrap_or_default(),
+            busy_for: next()?
+                .map_or(Ok(None), |left| left.duration())?
+                .unwrap_or_default(),
             failure: next()?.map(|message| message.text("failure")).transpose()?,
         })
     }

@@ -31,7 +31,16 @@ pub const END_LEASES: &str = include_str!("end_leases.lua");
 
 macro_rules! on_record {
     ($name:literal) => {
-        Script::new($name, &[CLOCK, DIGITS, END_LEASES, include_str!("record.lua"), include_str!(concat!($name, ".lua"))])
+        Script::new(
+            $name,
+            &[
+                CLOCK,
+                DIGITS,
+                END_LEASES,
+                include_str!("record.lua"),
+                include_str!(concat!($name, ".lua")),
+            ],
+        )
     };
 }
 
@@ -63,7 +72,10 @@ impl Lease {
     fn claimed(scope: &Scope<'_>, key: &str, field: &Option<String>, token: &str) -> Result<Self> {
         let lease = Self::new(scope, key, field, scope.name("lease", token)?)?;
         if token.is_empty() {
-            return Err(Error::invalid("lease", "must be the lease that GetOrLease gave"));
+            return Err(Error::invalid(
+                "lease",
+                "must be the lease that GetOrLease gave",
+            ));
         }
         Ok(lease)
     }
@@ -89,7 +101,12 @@ impl Lease {
 pub fn voiding_leases(command: Command) -> [Command; 2] {
     let key = command.key.clone();
     let leases = key.leases();
-    [Command::write("UNLINK", key).on_keys([leases]).preparatory(), command]
+    [
+        Command::write("UNLINK", key)
+            .on_keys([leases])
+            .preparatory(),
+        command,
+    ]
 }
 
 /// Goes before a command that removes these fields.

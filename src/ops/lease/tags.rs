@@ -38,7 +38,8 @@ pub struct TagId([u8; 32]);
 impl TagId {
     pub fn new(scope: &Scope<'_>, tag: &str) -> Result<Self> {
         let digest = Sha256::digest(scope.key_in("tags", tag)?.name());
-        let digit = |at: usize| b"0123456789abcdef"[usize::from(digest[at / 2] >> (at % 2 * 4) & 15)];
+        let digit =
+            |at: usize| b"0123456789abcdef"[usize::from(digest[at / 2] >> (at % 2 * 4) & 15)];
         Ok(Self(std::array::from_fn(digit)))
     }
 
@@ -67,7 +68,9 @@ impl Tags {
     /// The tags of a lease, as its record holds them.
     pub fn from_reply(reply: Reply) -> Result<Self> {
         let joined = reply.vec()?;
-        Ok(Self(joined.as_chunks().0.iter().copied().map(TagId).collect()))
+        Ok(Self(
+            joined.as_chunks().0.iter().copied().map(TagId).collect(),
+        ))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -83,38 +86,54 @@ impl Tags {
 
     /// Asks each index for its generation.
     pub fn generations(&self, entry: &Key) -> impl Iterator<Item = Command> {
-        let ask = |index| Command::read("ZSCORE", index).arg(GENERATION).without_overhead();
+        let ask = |index| {
+            Command::read("ZSCORE", index)
+                .arg(GENERATION)
+                .without_overhead()
+        };
         self.indexes(entry).map(ask)
     }
 
     /// Enters a lease in each index, making those that are missing.
-    pub fn enter(&self, lease: &Lease, ttl: Duration) -> impl Iterator<Item = Command> {
+    pub(super) fn enter(&self, lease: &Lease, ttl: Duration) -> impl Iterator<Item = Command> {
         let generation = || rand::random_range(1..1_i64 << 52);
         (self.write(lease, "enter", ttl)).map(move |command| command.arg(-generation()))
     }
 
     /// Keeps a lease in each index that still holds it. The others answer nil.
-    pub fn extend(&self, lease: &Lease, ttl: Duration) -> impl Iterator<Item = Command> {
+    pub(super) fn extend(&self, lease: &Lease, ttl: Duration) -> impl Iterator<Item = Command> {
         self.write(lease, "extend", ttl)
     }
 
     /// Puts the entry in the place of its lease, in each index that still holds that. Those answer
     /// with their generation, and the others with nil.
-    pub fn fill(&self, lease: &Lease, ttl: Duration) -> impl Iterator<Item = Command> {
+    pub(super) fn fill(&self, lease: &Lease, ttl: Duration) -> impl Iterator<Item = Command> {
         let kept_for = ttl + (ttl / 8).min(LONGEST_GRACE);
         (self.write(lease, "fill", kept_for)).map(|command| command.arg(lease.key.clone()))
     }
 
-    fn write(&self, lease: &Lease, step: &'static str, ttl: Duration) -> impl Iterator<Item = Command> {
-        let member = (lease.token).with_bytes(|token| Arg::copy([lease.key.as_bytes(), b"\xFF", token].concat()));
+    fn write(
+        &self,
+        lease: &Lease,
+        step: &'static str,
+        ttl: Duration,
+    ) -> impl Iterator<Item = Command> {
+        let member = (lease.token)
+            .with_bytes(|token| Arg::copy([lease.key.as_bytes(), b"\xFF", token].concat()));
         self.indexes(&lease.key).map(move |index| {
             let write = Command::read(&INDEX, index).effect(Effect::Deduplicated);
-            write.without_overhead().arg(step).arg(member.clone()).arg(ttl)
+            write
+                .without_overhead()
+                .arg(step)
+                .arg(member.clone())
+                .arg(ttl)
         })
     }
 
     fn indexes(&self, entry: &Key) -> impl Iterator<Item = Key> {
-        self.0.iter().map(|id| id.key(&entry.namespace(), Helper::TagIndex))
+        self.0
+            .iter()
+            .map(|id| id.key(&entry.namespace(), Helper::TagIndex))
     }
 }
 
@@ -129,7 +148,10 @@ pub fn generations(replies: &[Reply]) -> Result<Option<Vec<[u8; 8]>>> {
     if replies.iter().any(Reply::is_nil) {
         return Ok(None);
     }
-    replies.iter().map(|reply| Ok(Some(reply.float()?.to_le_bytes()))).collect()
+    replies
+        .iter()
+        .map(|reply| Ok(Some(reply.float()?.to_le_bytes())))
+        .collect()
 }
 
 /// The entry that a member of an index stands for, itself or by a lease.
@@ -139,7 +161,10 @@ pub fn entry_of(namespace: &Namespace, member: &[u8]) -> Option<Key> {
 
 fn check_count(tags: usize) -> Result<()> {
     if tags > MOST_TAGS {
-        return Err(Error::invalid("tags", format!("must be at most {MOST_TAGS} on one entry")));
+        return Err(Error::invalid(
+            "tags",
+            format!("must be at most {MOST_TAGS} on one entry"),
+        ));
     }
     Ok(())
 }

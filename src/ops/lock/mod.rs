@@ -12,8 +12,11 @@ use crate::{
 
 static ACQUIRE: Script =
     Script::new("acquire", &[DIGITS, PLACES, include_str!("acquire.lua")]).mergeable();
-static RELEASE: Script =
-    Script::new("release", &[END_LEASES, PLACES, include_str!("release.lua")]).mergeable();
+static RELEASE: Script = Script::new(
+    "release",
+    &[END_LEASES, PLACES, include_str!("release.lua")],
+)
+.mergeable();
 pub static SCRIPTS: &[&Script] = &[&ACQUIRE, &RELEASE];
 
 const PLACES: &str = include_str!("places.lua");
@@ -29,12 +32,17 @@ impl Op for pb::AcquireRequest {
         let ttl = at_most_days("ttl", required("ttl", self.ttl)?, 1)?;
         let limit = self.limit.unwrap_or(1);
         if !(1..=MOST_PLACES).contains(&limit) {
-            return Err(Error::invalid("limit", format!("must be from 1 to {MOST_PLACES}")));
+            return Err(Error::invalid(
+                "limit",
+                format!("must be from 1 to {MOST_PLACES}"),
+            ));
         }
         if self.fence < 0 {
             return Err(Error::invalid("fence", "must not be negative"));
         }
-        self.wait.map(|wait| non_negative("wait", wait)).transpose()?;
+        self.wait
+            .map(|wait| non_negative("wait", wait))
+            .transpose()?;
 
         // A place that nobody heard of would keep the others out until it ran out. It is given back
         // only if this very attempt won it, since its holder may have asked again and been told.
@@ -64,7 +72,11 @@ impl Op for pb::ReleaseRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        Ok(release(&scope.key(&self.key)?, holder(scope, &self.holder)?, None))
+        Ok(release(
+            &scope.key(&self.key)?,
+            holder(scope, &self.holder)?,
+            None,
+        ))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {

@@ -67,25 +67,39 @@ impl Procedure for pb::RateLimitRequest {
         };
         let (distinct, states) = number_distinct(&subkeys);
         let keys = distinct.iter().map(|subkey| state_key(&key, subkey));
-        let mut command = Command::read(script, key.clone()).effect(effect).on_keys(keys).arg(word);
+        let mut command = Command::read(script, key.clone())
+            .effect(effect)
+            .on_keys(keys)
+            .arg(word);
         for (rule, state) in rules.list().iter().zip(&states) {
             let cost = self.costs.get(&rule.name).copied().unwrap_or(cost);
-            command = command.arg(pack(rule, *state, cost)).more_overhead(STATUS_SIZE + rule.name.len());
+            command = command
+                .arg(pack(rule, *state, cost))
+                .more_overhead(STATUS_SIZE + rule.name.len());
         }
         if let Some((token, kept_for)) = reservation {
             command = (command.with_keys([reservation_key(&key, &token)]))
                 .more_overhead(RESERVATION_SIZE)
                 .args([kept_for.into(), Arg::from(token)]);
         }
-        commands.push(command.once(id.filter(|_| action != Action::Peek), |command| {
-            let states_of_rules = command.keys().take(distinct.len());
-            let asked = Fingerprint::new("rate_limit", states_of_rules.filter(|_| self.policy.is_empty()));
-            fingerprint(asked.with([word]).with([cost]), &self, &rules, &states)
-        }));
+        commands.push(
+            command.once(id.filter(|_| action != Action::Peek), |command| {
+                let states_of_rules = command.keys().take(distinct.len());
+                let asked = Fingerprint::new(
+                    "rate_limit",
+                    states_of_rules.filter(|_| self.policy.is_empty()),
+                );
+                fingerprint(asked.with([word]).with([cost]), &self, &rules, &states)
+            }),
+        );
         Ok(Decision { action, rules })
     }
 
-    fn resume(decision: Decision, replies: Replies<'_>, tally: &mut Tally) -> Result<Progress<Self::Response>> {
+    fn resume(
+        decision: Decision,
+        replies: Replies<'_>,
+        tally: &mut Tally,
+    ) -> Result<Progress<Self::Response>> {
         let (reply, replayed) = replies.one()?.or_replayed();
         let response = decision.response(reply, replayed)?;
         if matches!(decision.action, Action::Unspecified | Action::Reserve) && !replayed {
@@ -143,10 +157,16 @@ impl Decision {
 
 impl Rules {
     /// The rules of a request, and the subkey of each.
-    fn of<'r>(request: &'r pb::RateLimitRequest, scope: &Scope<'_>) -> Result<(Self, Vec<&'r str>)> {
+    fn of<'r>(
+        request: &'r pb::RateLimitRequest,
+        scope: &Scope<'_>,
+    ) -> Result<(Self, Vec<&'r str>)> {
         if request.policy.is_empty() {
             if !request.subkey.is_empty() {
-                return Err(Error::invalid("subkey", "is for a `policy`; give a rule its own"));
+                return Err(Error::invalid(
+                    "subkey",
+                    "is for a `policy`; give a rule its own",
+                ));
             }
             let rules = Self::Given(Rule::list(&request.rules)?);
             let subkeys = request.rules.iter().enumerate().map(|(index, rule)| {
@@ -157,13 +177,23 @@ impl Rules {
         if !request.rules.is_empty() {
             return Err(Error::invalid("policy", "and `rules` exclude each other"));
         }
-        let policy = scope.config.policies.load().get(scope.namespace, &request.policy);
+        let policy = scope
+            .config
+            .policies
+            .load()
+            .get(scope.namespace, &request.policy);
         let policy = policy.ok_or_else(|| Error::UnknownPolicy(request.policy.clone()))?;
         let subkey = scope.short("subkey", &request.subkey)?;
         if subkey.is_empty() && policy.per_subkey.contains(&true) {
-            return Err(Error::invalid("subkey", "must be given, as the policy has rules with `per_subkey`"));
+            return Err(Error::invalid(
+                "subkey",
+                "must be given, as the policy has rules with `per_subkey`",
+            ));
         }
-        let subkeys = policy.per_subkey.iter().map(|own| if *own { subkey } else { "" });
+        let subkeys = policy
+            .per_subkey
+            .iter()
+            .map(|own| if *own { subkey } else { "" });
         let subkeys = subkeys.collect();
         Ok((Self::Policy(policy), subkeys))
     }
@@ -188,7 +218,10 @@ fn default_cost(request: &pb::RateLimitRequest, action: Action) -> Result<i64> {
 fn check_costs(request: &pb::RateLimitRequest, rules: &[Rule]) -> Result<()> {
     for (name, cost) in &request.costs {
         if name.is_empty() || rules.iter().all(|rule| rule.name != *name) {
-            return Err(Error::invalid("costs", format!("names `{name:.64}`, which is no rule of this call")));
+            return Err(Error::invalid(
+                "costs",
+                format!("names `{name:.64}`, which is no rule of this call"),
+            ));
         }
         units("costs", *cost, 0)?;
     }
@@ -204,7 +237,10 @@ fn reservation(
     let token = scope.short("reservation", &request.reservation)?;
     let within = optional("settle_within", request.settle_within)?;
     if token.is_empty() == (action == Action::Settle) {
-        return Err(Error::invalid("reservation", "must be given with SETTLE, and only then"));
+        return Err(Error::invalid(
+            "reservation",
+            "must be given with SETTLE, and only then",
+        ));
     }
     if within.is_some() && action != Action::Reserve {
         return Err(Error::invalid("settle_within", "is for RESERVE only"));
@@ -245,7 +281,11 @@ fn pack(rule: &Rule, state: u8, cost: i64) -> Arg {
     let double = |number: i64| (number as f64).to_le_bytes();
     let mut packed = Vec::with_capacity(128);
     packed.push(state);
-    packed.extend([period * 4 + algorithm, rule.limit, rule.capacity, cost].map(double).as_flattened());
+    packed.extend(
+        [period * 4 + algorithm, rule.limit, rule.capacity, cost]
+            .map(double)
+            .as_flattened(),
+    );
     let name = match calendar {
         Some(calendar) if rule.name.is_empty() => &format!("{CALENDAR_MARK}{calendar}"),
         _ => &rule.name,
@@ -255,14 +295,21 @@ fn pack(rule: &Rule, state: u8, cost: i64) -> Arg {
         packed.extend(name.as_bytes());
     }
     packed.push(0);
-    let edges = calendar.into_iter().flat_map(|calendar| calendar.edges(Timestamp::now()));
+    let edges = calendar
+        .into_iter()
+        .flat_map(|calendar| calendar.edges(Timestamp::now()));
     packed.extend(edges.flat_map(|edge| double(edge.as_microsecond())));
     Arg::Bytes(packed.into())
 }
 
 /// Adds the rest of what the caller asked for. What the server adds, such as a policy's rules or
 /// the edges of a calendar's window, may have changed by the time of a repeat.
-fn fingerprint(mut asked: Fingerprint, request: &pb::RateLimitRequest, rules: &Rules, states: &[u8]) -> Fingerprint {
+fn fingerprint(
+    mut asked: Fingerprint,
+    request: &pb::RateLimitRequest,
+    rules: &Rules,
+    states: &[u8],
+) -> Fingerprint {
     if let Rules::Given(rules) = rules {
         for (rule, state) in rules.iter().zip(states) {
             let span = match &rule.span {
@@ -271,15 +318,24 @@ fn fingerprint(mut asked: Fingerprint, request: &pb::RateLimitRequest, rules: &R
             };
             let counts = [i64::from(*state), rule.algorithm as i64, rule.limit];
             let name = (!rule.name.is_empty()).then(|| Arg::copy(&rule.name));
-            asked = asked.with(counts).with([span]).with([rule.capacity]).with(name);
+            asked = asked
+                .with(counts)
+                .with([span])
+                .with([rule.capacity])
+                .with(name);
         }
     }
-    let costs = request.costs.iter().map(|(name, cost)| format!("{name}={cost}"));
+    let costs = request
+        .costs
+        .iter()
+        .map(|(name, cost)| format!("{name}={cost}"));
     let mut costs: Vec<_> = costs.collect();
     costs.sort();
     let texts = [&request.policy, &request.subkey, &request.reservation];
     let any_text = texts.iter().any(|text| !text.is_empty());
-    asked.with(costs).with(texts.into_iter().filter(|_| any_text).map(Arg::copy))
+    asked
+        .with(costs)
+        .with(texts.into_iter().filter(|_| any_text).map(Arg::copy))
 }
 
 /// Of a calendar, that of its current window.

@@ -42,5 +42,8 @@ fn state_key(key: &Key, subkey: &str) -> Key {
     } else {
         key.name()
     };
-    key.helper(Helper::Limiter, &[name, b"\xFF", subkey.as_bytes()].concat())
+    key.helper(
+        Helper::Limiter,
+        &[name, b"\xFF", subkey.as_bytes()].concat(),
+    )
 }

@@ -50,9 +50,15 @@ fn on_state(verb: impl Into<Verb>, scope: &Scope<'_>, key: &str, subkey: &str) -
 
 fn usage((label, numbers): (Reply, Reply)) -> Result<pb::RuleUsage> {
     let (label, numbers) = (label.text("name")?, numbers.vec()?);
-    let mut numbers = numbers.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes) as u64);
+    let mut numbers = numbers
+        .as_chunks()
+        .0
+        .iter()
+        .map(|bytes| f64::from_le_bytes(*bytes) as u64);
     let [code, used, left] = std::array::from_fn(|_| numbers.next().unwrap_or_default());
-    let name = label.get(1..).filter(|name| !name.starts_with(CALENDAR_MARK));
+    let name = label
+        .get(1..)
+        .filter(|name| !name.starts_with(CALENDAR_MARK));
     Ok(pb::RuleUsage {
         name: name.unwrap_or_default().into(),
         algorithm: (code % 4) as i32,

@@ -3,8 +3,8 @@
 use super::{Op, Replies, Scope, items::write_items};
 use crate::{
     command::{Arg, Command, DIGITS, Fingerprint, Script, Yields},
-    duration::optional,
     config::Access,
+    duration::optional,
     error::{Error, Result},
     namespace::Key,
     pb,

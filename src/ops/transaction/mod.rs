@@ -3,7 +3,9 @@
 
 use std::sync::LazyLock;
 
-use super::{Batch, FAMILY_SCRIPTS, Scope, batch::tags_in_transaction, scope::within, value::READ_VALUE};
+use super::{
+    Batch, FAMILY_SCRIPTS, Scope, batch::tags_in_transaction, scope::within, value::READ_VALUE,
+};
 use crate::{
     capacity::Charge,
     command::{Arg, Command, Effect, ONCE, Reply, Script, Yields},
@@ -169,9 +171,11 @@ fn script(
         .into_iter()
         .fold(script, |script, command| match command.yields {
             Yields::Nothing => script.arg(false).nest(command),
-            Yields::Value => script
-                .arg(true)
-                .nest(Command::read(&READ_VALUE, command.key).arg(false).arg("GET")),
+            Yields::Value => script.arg(true).nest(
+                Command::read(&READ_VALUE, command.key)
+                    .arg(false)
+                    .arg("GET"),
+            ),
             _ => script.arg(true).nest(command),
         });
     // While a slot migrates, a key that the script removes is out of its reach from then on. With

@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     command::{Arg, Command, Fingerprint, Reply, Script, Yields},
-    duration::required,
-    namespace::Key,
     config::Access,
+    duration::required,
     error::Result,
+    namespace::Key,
     pb::{self, get_response::Data},
     telemetry::metrics::Tally,
 };
@@ -22,8 +22,10 @@ pub static READ_VALUE: Script =
     Script::new("read_value", &[include_str!("read_value.lua")]).measuring();
 static STORE: Script =
     Script::new("store", &[END_LEASES, MAKE_WAY, include_str!("store.lua")]).mergeable();
-static BEFORE_SET: Script =
-    Script::new("before_set", &[END_LEASES, MAKE_WAY, include_str!("before_set.lua")]);
+static BEFORE_SET: Script = Script::new(
+    "before_set",
+    &[END_LEASES, MAKE_WAY, include_str!("before_set.lua")],
+);
 pub static SCRIPTS: &[&Script] = &[&READ_VALUE, &STORE, &BEFORE_SET];
 
 const MAKE_WAY: &str = include_str!("make_way.lua");
@@ -142,7 +144,9 @@ impl Op for pb::SetRequest {
             return Ok(iter::once(store(key, value, ttl, false)).chain(None));
         }
         let before = Command::write(&BEFORE_SET, key.clone()).arg(key.leases());
-        let set = Command::write("SET", key).arg(value).args(options(ttl.into()));
+        let set = Command::write("SET", key)
+            .arg(value)
+            .args(options(ttl.into()));
         Ok(iter::once(before.preparatory()).chain(Some(set)))
     }
 

@@ -25,7 +25,10 @@ fn batching_clients(deployment: &Deployment) -> [Client; 2] {
 }
 
 fn count(value: i64) -> Response {
-    Response::Incr(pb::IncrResponse { value })
+    Response::Incr(pb::IncrResponse {
+        value,
+        ..Default::default()
+    })
 }
 
 fn numbered(id: u64, operations: Vec<Operation>) -> pb::PipelineRequest {

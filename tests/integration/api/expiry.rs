@@ -76,6 +76,7 @@ async fn writes_with(ttl: Option<Wire>, client: &Client) -> Vec<(&'static str, O
             pb::GetExRequest {
                 ttl,
                 key: "get_ex".into(),
+                ..Default::default()
             }
             .operation(),
         ),
@@ -138,6 +139,7 @@ async fn a_ttl_that_is_not_positive_or_is_malformed_changes_nothing(deployment: 
             .call(pb::GetExRequest {
                 ttl: None,
                 key: "get_ex".into(),
+                ..Default::default()
             })
             .await,
         "ttl",

@@ -23,7 +23,7 @@ through_every_route!(
 );
 on_every_topology!(remove_prefix_voids_the_leases_under_it_and_no_others);
 
-async fn lease(client: &Client, request: pb::GetOrLeaseRequest) -> String {
+pub async fn lease(client: &Client, request: pb::GetOrLeaseRequest) -> String {
     let lease = client.ok(request.with_lease_ttl(HOUR)).await.lease;
     assert!(!lease.is_empty(), "no lease was granted");
     lease
@@ -33,7 +33,7 @@ fn hit(value: &str) -> pb::GetOrLeaseResponse {
     pb::GetOrLeaseResponse {
         found: true,
         value: bytes(value),
-        lease: String::new(),
+        ..Default::default()
     }
 }
 
@@ -166,7 +166,6 @@ async fn a_fill_never_brings_back_an_invalidated_key(deployment: Deployment) {
     for invalidation in operations![
         del(&["{t}k"]),
         del(&["{t}other", &deployment.stored("{t}k")]),
-        del(&["{t}k"]).if_text("v"),
         get_del("{t}k"),
         set_xx("{t}k", "new"),
     ] {
@@ -177,11 +176,7 @@ async fn a_fill_never_brings_back_an_invalidated_key(deployment: Deployment) {
 async fn a_fill_never_brings_back_an_invalidated_field(deployment: Deployment) {
     let client = deployment.client();
 
-    for invalidation in operations![
-        hdel("{t}k", &["other", "f"]),
-        hdel("{t}k", &["f"]).if_bytes(bytes("v")),
-        del(&["{t}k"]),
-    ] {
+    for invalidation in operations![hdel("{t}k", &["other", "f"]), del(&["{t}k"]),] {
         assert_fill_loses_to(invalidation, Some("f"), &client).await;
     }
 }

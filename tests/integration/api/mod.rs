@@ -1,6 +1,7 @@
 //! What each RPC of `CacheService` promises, on every topology and through every route.
 
 mod batches;
+mod bounds;
 mod counters;
 mod errors;
 mod expiry;
@@ -8,17 +9,26 @@ mod framing;
 mod hashes;
 mod helper_keys;
 mod keys;
+mod lease_endings;
 mod leases;
 mod limiter_state;
+mod locks;
 mod merging;
+mod named_rules;
 mod namespaces;
+mod policies;
 mod prefixes;
 mod pubsub;
 mod rate_limits;
+mod redis_work;
 mod request_ids;
+mod reservations;
 mod size_limits;
 mod sorted_sets;
 mod stored_format;
+mod tags;
+mod text;
 mod transactions;
 mod values;
 mod waiters;
+mod waking;

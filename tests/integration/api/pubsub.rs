@@ -51,6 +51,7 @@ async fn a_message_arrives_unchanged_and_in_order(deployment: Deployment) {
         let expected = pb::ChannelMessage {
             channel: "news".into(),
             value,
+            ..Default::default()
         };
         assert_eq!(subscriber.next().await, Event::Message(expected));
     }

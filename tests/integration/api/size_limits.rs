@@ -296,7 +296,10 @@ async fn reads_that_do_not_fit_fail_one_by_one_and_writes_keep_their_results(
             }
             assert_eq!(
                 *pair[1].as_ref().unwrap(),
-                Response::Incr(pb::IncrResponse { value: count })
+                Response::Incr(pb::IncrResponse {
+                    value: count,
+                    ..Default::default()
+                })
             );
         }
         assert_eq!(returned, 2, "{route:?}");

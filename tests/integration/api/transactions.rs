@@ -182,7 +182,13 @@ async fn a_failure_while_running_is_not_rolled_back(deployment: Deployment) {
     let [_, misfit, last] = client.outcomes(steps).await.try_into().unwrap();
 
     assert_fails(misfit, Code::FailedPrecondition, "WRONG_TYPE", "type");
-    assert_eq!(last.unwrap(), Response::Incr(pb::IncrResponse { value: 2 }));
+    assert_eq!(
+        last.unwrap(),
+        Response::Incr(pb::IncrResponse {
+            value: 2,
+            ..Default::default()
+        })
+    );
     assert_eq!(deployment.ttl_at("c").await, None);
 }
 

@@ -3,6 +3,9 @@
 mod cache;
 mod calls;
 mod connecting;
+mod limits;
+mod loading;
+mod locks;
 mod read_through;
 mod retries;
 mod sharing;

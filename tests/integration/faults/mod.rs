@@ -4,9 +4,21 @@
 //! `TALLYBOX_FAULT_SEED` seeds the callers and the timing, and `TALLYBOX_FAULT_STRIKES` says how
 //! often each fault strikes. `make faults` runs a long round, and shows the times that it measured.
 
+/// A test for each fault, which calls the `survive` of the module that it is in.
+macro_rules! faults {
+    ($($test:ident: $fault:ident,)*) => {$(
+        #[tokio::test]
+        async fn $test() {
+            survive(Fault::$fault).await;
+        }
+    )*};
+}
+
 mod history;
 mod load;
+mod locks;
 mod stage;
+mod staleness;
 mod timings;
 
 use std::env;
@@ -64,7 +76,9 @@ async fn survive(fault: Fault) {
     let strikes = async {
         for _ in 0..setting("TALLYBOX_FAULT_STRIKES", 1) {
             load.wait_for_calls(random.random_range(200..400)).await;
-            stage.strike(&mut random, &mut timings).await;
+            stage
+                .strike(&mut random, &mut timings, &["plain", "once"])
+                .await;
         }
         load.wait_for_calls(200).await;
         load.stop();
@@ -87,15 +101,6 @@ async fn survive(fault: Fault) {
         sum(|history| history.refused),
         sum(|history| history.repeated),
     );
-}
-
-macro_rules! faults {
-    ($($test:ident: $fault:ident,)*) => {$(
-        #[tokio::test]
-        async fn $test() {
-            survive(Fault::$fault).await;
-        }
-    )*};
 }
 
 faults! {

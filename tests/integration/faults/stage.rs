@@ -93,8 +93,9 @@ impl Stage {
         count.await.unwrap_or(0)
     }
 
-    /// Strikes once, waits until both replicas serve again, and repairs the servers.
-    pub async fn strike(&mut self, random: &mut StdRng, timings: &mut Timings) {
+    /// Strikes once, waits until both replicas serve again, and repairs the servers. `keys` are
+    /// those in use after each hash tag.
+    pub async fn strike(&mut self, random: &mut StdRng, timings: &mut Timings, keys: &[&str]) {
         let tag = *TAGS.choose(random).unwrap();
         let victim = self.backend.index_of_owner(tag).await;
         self.time_calls("a call before the fault", timings).await;
@@ -104,8 +105,8 @@ impl Stage {
         match self.fault {
             Fault::LostReply => {
                 let proxy = self.proxy.as_ref().unwrap();
-                for counter in ["plain", "once"] {
-                    proxy.lose_reply_to(&format!("{tag}{counter}"));
+                for key in keys {
+                    proxy.lose_reply_to(&format!("{tag}{key}"));
                     proxy.wait_for_loss().await;
                 }
             }

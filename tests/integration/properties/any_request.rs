@@ -90,6 +90,7 @@ async fn send_calls_with_prefixes(generator: &mut Generator, client: &Client) {
     let subscribe = pb::SubscribeRequest {
         channels: g.list(2, Generator::key),
         prefixes: g.list(2, Generator::key),
+        as_text: g.flip(),
     };
 
     if let Err(status) = grpc.scan(scan.clone()).await {

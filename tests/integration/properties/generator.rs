@@ -104,6 +104,11 @@ impl Generator {
         self.usual_or(&NAMES, &ODD_TEXTS).into()
     }
 
+    /// For a field that a tame request leaves unset.
+    fn odd_duration(&mut self) -> Option<Duration> {
+        self.is_odd().then(|| self.duration())
+    }
+
     fn bound(&mut self) -> String {
         self.usual_or(&BOUNDS, &ODD_TEXTS).into()
     }
@@ -195,9 +200,10 @@ impl Generator {
             2 => GetExRequest {
                 key,
                 ttl: Some(self.duration()),
+                as_text,
             }
             .operation(),
-            3 => GetDelRequest { key }.operation(),
+            3 => GetDelRequest { key, as_text }.operation(),
             4 => {
                 let condition = self.maybe(|g| set_request::Condition::IfValue(g.value()));
                 let data = self.data(set_request::Data::Value);
@@ -207,6 +213,7 @@ impl Generator {
                     ttl,
                     no_expiry,
                     condition,
+                    jitter: self.odd_duration(),
                 }
                 .operation()
             }
@@ -215,6 +222,8 @@ impl Generator {
                 data: self.data(set_nx_request::Data::Value),
                 ttl,
                 no_expiry,
+                request_id,
+                request_id_ttl: self.odd_duration(),
             }
             .operation(),
             6 => SetXxRequest {
@@ -229,6 +238,10 @@ impl Generator {
                 key,
                 by: self.maybe(Self::integer),
                 request_id,
+                min: self.maybe(|g| g.usual_or(&[-8, 0], &ODD_INTEGERS)),
+                max: self.maybe(|g| g.usual_or(&[0, 2], &ODD_INTEGERS)),
+                ttl,
+                request_id_ttl: self.odd_duration(),
             }
             .operation(),
             _ => {
@@ -238,6 +251,7 @@ impl Generator {
                     window,
                     by,
                     request_id,
+                    request_id_ttl: self.odd_duration(),
                 }
                 .operation()
             }
@@ -298,6 +312,7 @@ impl Generator {
                     by,
                     ttl,
                     request_id,
+                    request_id_ttl: self.odd_duration(),
                 }
                 .operation()
             }
@@ -347,6 +362,7 @@ impl Generator {
             0 => HGetRequest {
                 key,
                 field: self.name(),
+                as_text: self.is_odd(),
             }
             .operation(),
             1 => HGetAllRequest { key }.operation(),
@@ -361,12 +377,14 @@ impl Generator {
                 key,
                 fields: self.list(3, Self::name),
                 if_value: None,
+                if_text: self.is_odd().then(|| self.name()),
             }
             .operation(),
             _ => HDelRequest {
                 key,
                 fields: vec![self.name()],
                 if_value: Some(self.value()),
+                if_text: self.is_odd().then(|| self.name()),
             }
             .operation(),
         }
@@ -374,17 +392,27 @@ impl Generator {
 
     fn beyond_the_model(&mut self, key: String, ttl: Option<Duration>) -> Operation {
         let (field, lease) = (self.maybe(Self::name), self.name());
-        match self.rng.random_range(0..8) {
+        match self.rng.random_range(0..13) {
             0..3 => {
                 let (rules, cost) = (self.list(3, Self::rule), self.maybe(Self::positive));
-                let (action, request_id) =
-                    (self.usual_or(&[0, 0, 1, 2], &[-1, 3]), self.request_id());
+                let (action, request_id) = (
+                    self.usual_or(&[0, 0, 1, 2, 3, 4, 5], &[-1, 6]),
+                    self.request_id(),
+                );
                 RateLimitRequest {
                     key,
                     rules,
                     cost,
                     action,
                     request_id,
+                    costs: self
+                        .is_odd()
+                        .then(|| (self.name(), self.integer()))
+                        .into_iter()
+                        .collect(),
+                    reservation: if action == 4 { lease } else { String::new() },
+                    settle_within: self.odd_duration(),
+                    ..Default::default()
                 }
                 .operation()
             }
@@ -401,6 +429,8 @@ impl Generator {
                     lease_ttl: ttl,
                     wait,
                     refresh_before,
+                    tags: self.list(2, Self::key),
+                    as_text: self.flip(),
                 }
                 .operation()
             }
@@ -413,10 +443,50 @@ impl Generator {
                     value,
                     ttl,
                     no_expiry,
+                    jitter: self.odd_duration(),
+                    ..Default::default()
                 }
                 .operation()
             }
-            6 => ReleaseLeaseRequest { key, field, lease }.operation(),
+            6 => ReleaseLeaseRequest {
+                key,
+                field,
+                lease,
+                failure: self.maybe(|g| LoadFailure {
+                    message: g.name(),
+                    retry_after: ttl,
+                }),
+            }
+            .operation(),
+            7 => RenewLeaseRequest {
+                key,
+                field,
+                lease,
+                lease_ttl: ttl,
+                tags: self.list(1, Self::key),
+            }
+            .operation(),
+            8 => InspectRateLimitRequest {
+                key,
+                subkey: self.name(),
+            }
+            .operation(),
+            9 => AcquireRequest {
+                key,
+                holder: lease,
+                limit: self.maybe(|g| g.positive() as i32),
+                ttl,
+                wait: None,
+                fence: self.usual_or(&[0], &ODD_INTEGERS),
+            }
+            .operation(),
+            10 => ReleaseRequest { key, holder: lease }.operation(),
+            11 => ZRemRangeByRankRequest {
+                key,
+                start: self.integer(),
+                stop: self.integer(),
+            }
+            .operation(),
             _ => PublishRequest {
                 channel: key,
                 data: self.data(publish_request::Data::Value),
@@ -426,12 +496,19 @@ impl Generator {
     }
 
     fn rule(&mut self) -> Rule {
+        let calendar = self.is_odd().then(|| Calendar {
+            unit: self.usual_or(&[1, 2, 3, 4], &[0, -1]),
+            time_zone: self.usual_or(&["", "Pacific/Apia"], &ODD_TEXTS).into(),
+            first_day: self.usual_or(&[0, 1], &[7, 31, i32::MAX]),
+        });
         Rule {
             limit: self.positive(),
-            period: Some(self.duration()),
+            period: calendar.is_none().then(|| self.duration()),
             algorithm: self.usual_or(&[1, 2, 3], &[0, 3, 3, 4]),
             burst: self.is_odd().then(|| self.positive()),
             subkey: self.name(),
+            name: self.name(),
+            calendar,
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod any_request;
 mod generator;
+mod limiter;
 mod model;
 mod rate_limit_script;
 mod sequences;
+mod settlements;

@@ -44,12 +44,20 @@ impl Model {
             Request::GetEx(r) => {
                 let (found, value) = found(self.string(&r.key)?);
                 self.expire(&r.key, r.ttl, false);
-                Response::GetEx(GetExResponse { found, value })
+                Response::GetEx(GetExResponse {
+                    found,
+                    value,
+                    ..Default::default()
+                })
             }
             Request::GetDel(r) => {
                 let (found, value) = found(self.string(&r.key)?);
                 self.remove(&r.key);
-                Response::GetDel(GetDelResponse { found, value })
+                Response::GetDel(GetDelResponse {
+                    found,
+                    value,
+                    ..Default::default()
+                })
             }
             Request::Set(r) => Response::Set(self.set(r)?),
             Request::SetNx(r) => {
@@ -60,7 +68,10 @@ impl Model {
                 if stored {
                     self.put(&r.key, Value::String(value), r.ttl, r.no_expiry);
                 }
-                Response::SetNx(SetNxResponse { stored })
+                Response::SetNx(SetNxResponse {
+                    stored,
+                    ..Default::default()
+                })
             }
             Request::SetXx(r) => {
                 let Some(set_xx_request::Data::Value(value)) = r.data else {
@@ -89,13 +100,17 @@ impl Model {
                 let (found, value) = found(self.integer(&r.key)?);
                 Response::GetInt(GetIntResponse { found, value })
             }
-            Request::Incr(r) => Response::Incr(IncrResponse {
-                value: self.add(&r.key, r.by)?,
-            }),
+            Request::Incr(r) => Response::Incr(self.incr(r)?),
             Request::IncrFixedWindow(r) => {
                 let count = self.add(&r.key, r.by)?;
-                let reset_after = Some(*self.ttls.entry(r.key).or_insert(r.window.unwrap()));
-                Response::IncrFixedWindow(IncrFixedWindowResponse { count, reset_after })
+                let (window, ttl) = (r.window.unwrap(), self.ttls.entry(r.key));
+                let ttl = ttl.and_modify(|ttl| ttl.seconds = ttl.seconds.min(window.seconds));
+                let reset_after = Some(*ttl.or_insert(window));
+                Response::IncrFixedWindow(IncrFixedWindowResponse {
+                    count,
+                    reset_after,
+                    ..Default::default()
+                })
             }
             other => self.apply_to_collection(other)?,
         })
@@ -121,7 +136,10 @@ impl Model {
                 let score =
                     self.scores(&r.key)?.get(&r.member).unwrap_or(&0.0) + r.by.unwrap_or(1.0);
                 self.change_scores(&r.key, r.ttl, |scores| scores.extend([(r.member, score)]))?;
-                Response::ZincrBy(ZIncrByResponse { score })
+                Response::ZincrBy(ZIncrByResponse {
+                    score,
+                    ..Default::default()
+                })
             }
             Request::Zrank(r) => {
                 let mut ranks = self.ranked(&r.key, r.reverse)?.into_iter().zip(0..);
@@ -176,7 +194,11 @@ impl Model {
             }
             Request::Hget(r) => {
                 let (found, value) = found(self.fields(&r.key)?.remove(&r.field));
-                Response::Hget(HGetResponse { found, value })
+                Response::Hget(HGetResponse {
+                    found,
+                    value,
+                    ..Default::default()
+                })
             }
             Request::HgetAll(r) => Response::HgetAll(HGetAllResponse {
                 fields: self.fields(&r.key)?,
@@ -213,6 +235,7 @@ impl Model {
             ttl,
             no_expiry,
             condition,
+            ..
         } = request;
         let Some(set_request::Data::Value(value)) = data else {
             unreachable!()
@@ -264,6 +287,27 @@ impl Model {
             length: length as i64,
             ttl: self.ttl(key).ttl,
         }
+    }
+
+    fn incr(&mut self, request: IncrRequest) -> Answer<IncrResponse> {
+        let (mut value, by) = (
+            self.integer(&request.key)?.unwrap_or(0),
+            request.by.unwrap_or(1),
+        );
+        let end = i128::from(value) + i128::from(by);
+        let refused = (by < 0 && request.min.is_some_and(|min| end < min.into()))
+            || (by > 0 && request.max.is_some_and(|max| end > max.into()));
+        if !refused {
+            value = self.add(&request.key, request.by)?;
+            if let Some(ttl) = request.ttl {
+                self.ttls.entry(request.key).or_insert(ttl);
+            }
+        }
+        Ok(IncrResponse {
+            value,
+            refused,
+            replayed: false,
+        })
     }
 
     fn add(&mut self, key: &str, by: Option<i64>) -> Answer<i64> {

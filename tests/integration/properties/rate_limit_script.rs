@@ -3,21 +3,13 @@
 use std::ops::RangeInclusive;
 
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use redis::aio::MultiplexedConnection;
 use tallybox::pb::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
 
+use super::limiter::{MILLISECOND, START, Scripts, Standing, Terms, YEAR};
 use crate::support::Redis;
-
-const SCRIPT: &str = include_str!("../../../src/ops/rate_limit/rate_limit.lua");
 
 const SEEDS: u64 = 50;
 const STEPS: usize = 50;
-
-// Times are in microseconds.
-const MILLISECOND: i128 = 1_000;
-const YEAR: i128 = 366 * 86_400_000 * MILLISECOND;
-/// So far ahead that Redis's own clock expires nothing.
-const START: i128 = 110 * YEAR;
 
 const LIMITS: [i128; 7] = [1, 2, 7, 100, 1_000_003, 999_999_999_989, 1_000_000_000_000];
 const PERIODS: [i128; 6] = [
@@ -112,43 +104,25 @@ impl Rule {
     }
 }
 
-/// What the script says of one rule.
-#[derive(Debug)]
-struct Standing {
-    /// Negative if the cost never fits.
-    wait: i128,
-    remaining: i128,
-    full_in: i128,
-}
-
 struct Limiter {
-    connection: MultiplexedConnection,
-    script: String,
-    key: u64,
+    scripts: Scripts,
+    key: String,
+    name: &'static str,
     rules: Vec<Rule>,
 }
 
 impl Limiter {
     async fn ask(&mut self, now: i128, action: Action, cost: i128) -> (bool, Vec<Standing>) {
-        let mut call = redis::cmd("EVALSHA");
-        call.arg((&self.script, 1, self.key, now / 1_000_000, now % 1_000_000));
-        call.arg((format!("{action:?}").to_lowercase(), cost));
-        for rule in &self.rules {
-            call.arg((
-                1,
-                rule.algorithm as i32,
-                rule.limit,
-                rule.period / MILLISECOND,
-                rule.capacity,
-            ));
-        }
-        let reply: Vec<i128> = call.query_async(&mut self.connection).await.unwrap();
-        let standings = reply[1..].chunks(3).map(|numbers| Standing {
-            wait: numbers[0] * MILLISECOND,
-            remaining: numbers[1],
-            full_in: numbers[2] * MILLISECOND,
+        let terms = self.rules.iter().map(|rule| Terms {
+            capacity: rule.capacity,
+            name: self.name,
+            ..Terms::new(rule.algorithm, rule.limit, rule.period)
         });
-        (reply[0] == 1, standings.collect())
+        let (terms, action): (Vec<_>, _) = (terms.collect(), format!("{action:?}").to_lowercase());
+        self.scripts
+            .ask(&self.key, now, &action, &terms, cost)
+            .await
+            .unwrap()
     }
 
     /// Asserts that rule `index` has `amount` left after `wait`, and not a millisecond sooner.
@@ -193,12 +167,7 @@ impl Limiter {
 /// Plays random charges, peeks and refunds against one rule of each of `algorithms` at once.
 async fn check(algorithms: &[Algorithm]) {
     let redis = Redis::start(&[]).await;
-    let on_our_clock = SCRIPT.replace(
-        "redis.call('TIME')",
-        "{ table.remove(ARGV, 1), table.remove(ARGV, 1) }",
-    );
-    assert_ne!(on_our_clock, SCRIPT);
-    let script: String = redis.run(("SCRIPT", "LOAD", on_our_clock)).await;
+    let scripts = Scripts::load(&redis).await;
 
     for seed in 0..SEEDS {
         println!("seed {seed}");
@@ -207,11 +176,10 @@ async fn check(algorithms: &[Algorithm]) {
             .iter()
             .map(|&algorithm| Rule::random(algorithm, rng))
             .collect();
-        let connection = redis.connect().await.unwrap();
         let mut limiter = Limiter {
-            connection,
-            script: script.clone(),
-            key: seed,
+            scripts: scripts.clone(),
+            key: seed.to_string(),
+            name: ["", "named"][seed as usize % 2],
             rules,
         };
         let mut now = START + rng.random_range(0..YEAR);

@@ -73,7 +73,11 @@ pub fn all(key: &str) -> Vec<Operation> {
         release(key, "holder"),
         publish(key, "v"),
     ];
-    let on_leases = operations![fill(key, "lapsed", "v"), renew_lease(key, "lapsed"), release_lease(key, "lapsed")];
+    let on_leases = operations![
+        fill(key, "lapsed", "v"),
+        renew_lease(key, "lapsed"),
+        release_lease(key, "lapsed")
+    ];
     [
         on_strings(key),
         on_sorted_sets(key),

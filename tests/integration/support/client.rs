@@ -113,7 +113,10 @@ impl Client {
     /// How many entries InvalidateTags removed.
     pub async fn invalidate(&self, tags: &[&str]) -> Result<i64, Status> {
         let tags = super::requests::strings(tags);
-        let response = self.grpc().invalidate_tags(pb::InvalidateTagsRequest { tags }).await;
+        let response = self
+            .grpc()
+            .invalidate_tags(pb::InvalidateTagsRequest { tags })
+            .await;
         Ok(response?.into_inner().deleted)
     }
 

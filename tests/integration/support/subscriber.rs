@@ -9,6 +9,7 @@ pub const GAP: Event = Event::Gap(pb::SubscriptionGap {});
 
 pub fn message(channel: &str, text: &str) -> Event {
     Event::Message(pb::ChannelMessage {
+        text: String::new(),
         channel: channel.into(),
         value: bytes(text),
     })

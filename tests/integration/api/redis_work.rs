@@ -1,0 +1,150 @@
+//! What calls make Redis do, counted in its commands.
+
+use tallybox::pb;
+use tonic::Code;
+
+use super::tags::load_many;
+use crate::support::{requests::*, *};
+
+async fn private() -> (Deployment, Client) {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let client = deployment.client();
+    (deployment, client)
+}
+
+/// Runs `body` in Redis for each `i` from 1 to `count`, with the stored key as `KEYS[1]`.
+async fn fill_with(deployment: &Deployment, key: &str, count: usize, body: &str) {
+    let script = format!("for i = 1, {count} do redis.call({body}) end");
+    let command = ("EVAL", script, 1, deployment.stored(key));
+    deployment.backend.nodes[0].run::<()>(command).await;
+}
+
+#[tokio::test]
+async fn a_hash_that_is_far_too_large_is_refused_without_being_read() {
+    let (deployment, client) = private().await;
+    let redis = &deployment.backend.nodes[0];
+    fill_with(
+        &deployment,
+        "h",
+        4,
+        "'HSET', KEYS[1], i, string.rep('x', 4e6)",
+    )
+    .await;
+    client.ok(hset("small", &[("f", "v")])).await;
+
+    for memory in ["+memory", "-memory"] {
+        redis.run::<()>(("ACL", "SETUSER", "default", memory)).await;
+        for (route, count) in [(Route::Batch, 64), (Route::Transaction, 128)] {
+            let reads = vec![hget_all("h").operation(); count];
+            for outcome in client.clone().through(route).outcomes(reads).await {
+                assert_fails(outcome, Code::ResourceExhausted, "REPLY_TOO_LARGE", "");
+            }
+        }
+    }
+
+    for read in ["hgetall", "hscan", "hget", "hmget", "hvals"] {
+        assert_eq!(redis.calls_of(read).await, 0, "{read}");
+    }
+    assert_eq!(client.ok(hget_all("small")).await.fields.len(), 1);
+}
+
+#[tokio::test]
+async fn a_hash_of_many_fields_is_read_by_one_command() {
+    let (deployment, client) = private().await;
+    let redis = &deployment.backend.nodes[0];
+    fill_with(
+        &deployment,
+        "h",
+        100_000,
+        "'HSET', KEYS[1], 'field' .. i, 'value'",
+    )
+    .await;
+
+    assert_eq!(client.ok(hget_all("h")).await.fields.len(), 100_000);
+
+    assert_eq!(
+        (
+            redis.calls_of("hgetall").await,
+            redis.calls_of("hscan").await
+        ),
+        (1, 0)
+    );
+}
+
+#[tokio::test]
+async fn a_transaction_has_a_limit_on_its_items_in_all() {
+    let (deployment, client) = private().await;
+    let names: Vec<_> = (0..5_000).map(|member| member.to_string()).collect();
+    let members: Vec<_> = names.iter().map(|name| (name.as_str(), 1.0)).collect();
+    let mut halves = operations![zadd("a", &members), zadd("b", &members), ttl("a")];
+    let client = client.through(Route::Transaction);
+
+    assert_past_limit(client.run_all(halves.clone()).await, "max_items");
+    assert!(deployment.stored_keys().await.is_empty());
+
+    halves.pop();
+    assert!(client.outcomes(halves).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn a_set_over_a_large_collection_frees_it_in_the_background() {
+    let backend = Backend::standalone(&["--lazyfree-lazy-server-del", "no"]).await;
+    let deployment = Deployment::start(backend, Tallybox::launch()).await;
+    let redis = &deployment.backend.nodes[0];
+
+    for (size, freed) in [(1, "1"), (100_000, "2")] {
+        deployment.redis::<()>("DEL", "k", &[]).await;
+        fill_with(&deployment, "k", 10_000, "'SADD', KEYS[1], 'member' .. i").await;
+
+        deployment.client().ok(set("k", &"x".repeat(size))).await;
+
+        assert_eq!(deployment.text_at("k").await.unwrap().len(), size);
+        let is_freed = async || redis.info("lazyfreed_objects").await.as_deref() == Some(freed);
+        eventually("the set is freed by another thread", is_freed).await;
+    }
+}
+
+#[tokio::test]
+async fn an_invalidation_costs_its_entries_whatever_else_redis_holds() {
+    let (deployment, client) = private().await;
+    let redis = &deployment.backend.nodes[0];
+    fill_with(&deployment, "bystander", 10_000, "'SET', KEYS[1] .. i, 'v'").await;
+    load_many(&client, "page", 100, "tag", HOUR).await;
+
+    assert_eq!(client.invalidate(&["tag"]).await.unwrap(), 100);
+
+    assert_eq!(
+        (redis.calls_of("scan").await, redis.calls_of("unlink").await),
+        (0, 201)
+    );
+}
+
+#[tokio::test]
+async fn a_redis_that_denies_its_clock_is_left_as_it_was() {
+    use pb::envoy::service::ratelimit::v3::{
+        self as envoy, rate_limit_service_client::RateLimitServiceClient,
+    };
+
+    let folder = Scratch::new();
+    let limits =
+        "domain: edge\ndescriptors: [{key: k, rate_limit: {unit: year, requests_per_unit: 5}}]";
+    let launch = Tallybox::launch().flag("--envoy-limits", folder.write("edge.yaml", limits));
+    let deployment = Deployment::start(Backend::standalone(&[]).await, launch).await;
+    deployment.backend.nodes[0]
+        .run::<()>(("ACL", "SETUSER", "default", "-time"))
+        .await;
+    let mut check = envoy::RateLimitRequest {
+        domain: "edge".into(),
+        descriptors: vec![Default::default()],
+        ..Default::default()
+    };
+    check.descriptors[0].entries.push(Default::default());
+    check.descriptors[0].entries[0].key = "k".into();
+
+    let outcome = RateLimitServiceClient::new(deployment.server.channel())
+        .should_rate_limit(check)
+        .await;
+
+    assert_fails(outcome, Code::FailedPrecondition, "REDIS_REFUSED", "");
+    assert!(deployment.stored_keys().await.is_empty());
+}

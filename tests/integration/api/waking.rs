@@ -1,0 +1,104 @@
+//! What many waiters cost, and what wakes one of them.
+
+use std::time::Instant;
+
+use tallybox::pb;
+use tokio::task::JoinSet;
+
+use crate::support::{requests::*, *};
+
+const ROOMS: usize = 2_000;
+
+async fn scripts_run(redis: &Redis) -> usize {
+    redis.calls_of("evalsha").await + redis.calls_of("eval").await
+}
+
+#[tokio::test]
+async fn many_waiters_on_many_leases_are_polled_at_a_fixed_rate() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let (client, redis) = (deployment.client(), &deployment.backend.nodes[0]);
+    let asks: Vec<_> = (0..ROOMS)
+        .map(|key| patient_lease(&key.to_string()))
+        .collect();
+    let holders = client.clone().through(Route::Batch);
+    holders
+        .outcomes(asks.iter().cloned().map(Call::operation).collect())
+        .await;
+    let mut waiters = JoinSet::new();
+    for ask in asks {
+        let client = client.clone();
+        waiters.spawn(async move { client.ok(ask).await });
+    }
+    deployment.wait_for_gauge("tallybox_waiters", ROOMS).await;
+
+    let (started, before) = (Instant::now(), scripts_run(redis).await);
+    tokio::time::sleep(secs(2)).await;
+    let polls = scripts_run(redis).await - before;
+
+    // Each may still owe its first poll, and one for when the channel came up. Then it has one a
+    // second at most. Every 20 ms would be a hundred each.
+    assert!(
+        polls <= ROOMS * (4 + started.elapsed().as_secs() as usize),
+        "{polls}"
+    );
+    deployment
+        .redis::<()>("SET", "7", &["by another program"])
+        .await;
+    let woken = in_time("a waiter notices", waiters.join_next()).await;
+    assert_eq!(woken.unwrap().unwrap().value, "by another program");
+}
+
+#[tokio::test]
+async fn whatever_ends_a_wait_is_published_and_nothing_else() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let (client, redis) = (deployment.client(), &deployment.backend.nodes[0]);
+    let endings: [fn(&str) -> pb::Operation; 4] = [
+        |token| fill("k", token, "v").operation(),
+        |token| release_lease("k", token).operation(),
+        |token| release_lease("k", token).failing_for(HOUR).operation(),
+        |_| release("k", "holder").operation(),
+    ];
+    for ending in endings {
+        for is_awaited in [false, true] {
+            client
+                .run_all(operations![del(&["k"]), release("k", "holder")])
+                .await
+                .unwrap();
+            let token = client.ok(patient_lease("k")).await.lease;
+            client.ok(acquire("k", "holder")).await;
+            if is_awaited {
+                client
+                    .run_all(operations![get_or_lease("k"), acquire("k", "waiter")])
+                    .await
+                    .unwrap();
+            }
+            let before = redis.calls_of("publish").await;
+
+            client.run(ending(&token)).await.unwrap();
+
+            assert_eq!(
+                redis.calls_of("publish").await - before,
+                usize::from(is_awaited)
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_redis_that_refuses_channels_only_leaves_waiters_to_poll() {
+    let backend = Backend::standalone(&[]).await;
+    backend.nodes[0]
+        .run::<()>(("ACL", "SETUSER", "default", "resetchannels"))
+        .await;
+    let deployment = Deployment::start(backend, Tallybox::launch()).await;
+    let client = deployment.client();
+    let token = client.ok(patient_lease("k")).await.lease;
+    let load = async {
+        deployment.wait_for_gauge("tallybox_waiters", 1).await;
+        assert!(client.ok(fill("k", &token, "loaded")).await.stored);
+    };
+
+    let (answer, ()) = tokio::join!(in_time("the waiter", client.ok(patient_lease("k"))), load);
+
+    assert_eq!(answer.value, "loaded");
+}
