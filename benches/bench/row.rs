@@ -85,7 +85,9 @@ impl Row {
             Target::AtLeast(bound) => self.result() >= bound,
             Target::AtMost(bound) => self.result() <= bound,
         };
-        Some(is_within && !self.is_spoilt)
+        // The cost of a call is infinite if none ended in time, and anything is less than that.
+        let is_measured = self.against.as_ref().is_none_or(|(_, it)| it.is_finite());
+        Some(is_within && is_measured && !self.is_spoilt)
     }
 }
 

@@ -3,9 +3,11 @@
 mod blocking;
 mod distance;
 mod fairness;
+mod limits;
 mod overload;
 mod replicas;
 mod rpcs;
+mod tags;
 mod throughput;
 
 use clap::ValueEnum;
@@ -32,6 +34,10 @@ pub enum Group {
     Top,
     /// Writes that a replica confirms
     Replicas,
+    /// Bounded counters, policies and locks
+    Limits,
+    /// Entries with tags
+    Tags,
     /// Writes to the embedded Redis, before and after
     Embedded,
     /// Redis's CPU for each operation
@@ -54,6 +60,8 @@ impl Group {
             Self::Waiters => fairness::waiters(lab).await,
             Self::Top => fairness::top(lab).await,
             Self::Replicas => replicas::run(lab).await,
+            Self::Limits => limits::run(lab).await,
+            Self::Tags => tags::run(lab).await,
             Self::Embedded => throughput::embedded(lab).await,
             Self::RedisCpu => throughput::redis_cpu(lab).await,
             Self::Rivals => throughput::rivals(lab).await,
