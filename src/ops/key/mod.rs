@@ -2,11 +2,11 @@
 
 use super::{
     Op, Replies, Scope,
-    lease::{END_LEASES, voiding_leases},
+    lease::{END_LEASES, SET_TTL, voiding_leases},
     scope::Expiry,
 };
 use crate::{
-    command::{Arg, Command, Script},
+    command::{Arg, Command, DIGITS, Script},
     config::Access,
     duration::to_proto,
     error::{Error, Result},
@@ -14,21 +14,22 @@ use crate::{
     pb::{self, TtlState},
 };
 
-static IF_VALUE: Script = Script::new("if_value", &[END_LEASES, include_str!("if_value.lua")]);
+static IF_VALUE: Script = Script::new(
+    "if_value",
+    &[END_LEASES, HOLDS, include_str!("if_value.lua")],
+);
+static EXPIRE: Script = Script::new(
+    "expire",
+    &[DIGITS, SET_TTL, HOLDS, include_str!("expire.lua")],
+);
 static INSPECT: Script = Script::new("inspect", &[include_str!("inspect.lua")]);
-static PERSIST: Script = Script::new("persist", &[include_str!("persist.lua")]);
-pub static SCRIPTS: &[&Script] = &[&IF_VALUE, &INSPECT, &PERSIST];
+pub static SCRIPTS: &[&Script] = &[&IF_VALUE, &EXPIRE, &INSPECT];
 
-/// What becomes of the leases on a key when a write applies.
-#[derive(PartialEq)]
-pub enum Leases {
-    Stay,
-    End,
-}
+const HOLDS: &str = include_str!("holds.lua");
 
-/// A write that happens only if the key holds the `expected` value.
-pub fn write_if(expected: Arg, name: &'static str, key: Key, leases: Leases) -> Command {
-    let leases = (leases == Leases::End).then(|| key.leases());
+/// A write that happens, and ends the key's leases, only if the key holds the `expected` value.
+pub fn write_if(expected: Arg, name: &'static str, key: Key) -> Command {
+    let leases = key.leases();
     Command::write(&IF_VALUE, key)
         .arg(expected)
         .arg(leases)
@@ -52,7 +53,7 @@ impl Op for pb::DelRequest {
         for key in &self.keys {
             let key = scope.key_in("keys", key)?;
             match condition.clone() {
-                Some(expected) => commands.push(write_if(expected, "UNLINK", key, Leases::End)),
+                Some(expected) => commands.push(write_if(expected, "UNLINK", key)),
                 None => commands.extend(voiding_leases(Command::write("UNLINK", key))),
             }
         }
@@ -72,17 +73,16 @@ impl Op for pb::ExpireRequest {
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let (key, condition) = (scope.key(&self.key)?, scope.condition(&self.condition)?);
-        Ok(match (Expiry::new(self.ttl, self.no_expiry)?, condition) {
-            (Expiry::After(ttl), None) => Command::write("PEXPIRE", key).arg(ttl),
-            (Expiry::After(ttl), Some(value)) => {
-                write_if(value, "PEXPIRE", key, Leases::Stay).arg(ttl)
-            }
-            (Expiry::Never, None) => Command::write(&PERSIST, key),
-            (Expiry::Never, Some(value)) => write_if(value, "PERSIST", key, Leases::Stay),
-            (Expiry::Unstated, _) => {
-                return Err(Error::invalid("ttl", "or `no_expiry` must be given"));
-            }
-        })
+        let ttl = match Expiry::new(self.ttl, self.no_expiry)? {
+            Expiry::After(ttl) => Some(ttl),
+            Expiry::Never => None,
+            Expiry::Unstated => return Err(Error::invalid("ttl", "or `no_expiry` must be given")),
+        };
+        let leases = key.leases();
+        Ok(Command::write(&EXPIRE, key)
+            .arg(ttl)
+            .arg(leases)
+            .args(condition))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {

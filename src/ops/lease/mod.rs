@@ -28,6 +28,8 @@ use crate::{
 
 /// Defines `end_leases()`, `end_lease()` and `wake()`.
 pub const END_LEASES: &str = include_str!("end_leases.lua");
+/// Defines `set_ttl()`, which needs [`DIGITS`].
+pub const SET_TTL: &str = include_str!("set_ttl.lua");
 
 macro_rules! on_record {
     ($name:literal) => {

@@ -4,12 +4,12 @@ use std::{iter, time::Duration};
 
 use super::{
     Op, Replies, Scope,
-    key::{Leases, write_if},
-    lease::{END_LEASES, voiding_leases},
+    key::write_if,
+    lease::{END_LEASES, SET_TTL, voiding_leases},
     scope::{Expiry, jittered},
 };
 use crate::{
-    command::{Arg, Command, Fingerprint, Reply, Script, Yields},
+    command::{Arg, Command, DIGITS, Fingerprint, Reply, Script, Yields},
     config::Access,
     duration::required,
     error::Result,
@@ -18,8 +18,11 @@ use crate::{
     telemetry::metrics::Tally,
 };
 
-pub static READ_VALUE: Script =
-    Script::new("read_value", &[include_str!("read_value.lua")]).measuring();
+pub static READ_VALUE: Script = Script::new(
+    "read_value",
+    &[DIGITS, SET_TTL, include_str!("read_value.lua")],
+)
+.measuring();
 static STORE: Script =
     Script::new("store", &[END_LEASES, MAKE_WAY, include_str!("store.lua")]).mergeable();
 static BEFORE_SET: Script = Script::new(
@@ -83,11 +86,10 @@ impl Op for pb::GetExRequest {
     const ACCESS: Access = Access::Write;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        let command = Command::write(&READ_VALUE, scope.key(&self.key)?).yields(Yields::Measured);
-        Ok(command
-            .arg(self.as_text)
-            .args(["GETEX", "PX"])
-            .arg(required("ttl", self.ttl)?))
+        let (key, ttl) = (scope.key(&self.key)?, required("ttl", self.ttl)?);
+        let leases = key.leases();
+        let read = Command::write(&READ_VALUE, key).yields(Yields::Measured);
+        Ok(read.arg(self.as_text).arg("GET").arg(leases).arg(ttl))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
@@ -136,7 +138,7 @@ impl Op for pb::SetRequest {
                 Expiry::After(ttl) => jittered(Some(ttl), self.jitter)?.into(),
                 other => jittered(None, self.jitter).map(|_| other)?,
             };
-            let set = write_if(expected, "SET", key, Leases::End);
+            let set = write_if(expected, "SET", key);
             return Ok(iter::once(set.arg(value).args(options(expiry))).chain(None));
         }
         let ttl = jittered(scope.ttl_or_default(expiry), self.jitter)?;

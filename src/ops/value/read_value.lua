@@ -1,7 +1,7 @@
--- Runs GET, GETEX or GETDEL only if the value can be returned.
+-- Runs GET or GETDEL, and may renew the key, only if the value can be returned.
 -- KEYS:   the key
--- ARGV:   '1' if the value must be UTF-8, the command's name, its arguments after the key, the
---         allowance in bytes
+-- ARGV:   '1' if the value must be UTF-8; the command's name; to renew, the key's hash of leases
+--         and the TTL in ms; the allowance in bytes
 -- Result: the value, nil, OVERSIZE or NOTUTF8
 
 -- The forms of a character in RFC 3629, the common ones first.
@@ -25,4 +25,6 @@ if size > tonumber(ARGV[#ARGV]) then return redis.error_reply('OVERSIZE ' .. siz
 if ARGV[1] == '1' and not is_utf8(redis.call('GET', KEYS[1]) or '') then
   return redis.error_reply('NOTUTF8 value')
 end
-return redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3, #ARGV - 1))
+local value = redis.call(ARGV[2], KEYS[1])
+if value and #ARGV == 5 then set_ttl(KEYS[1], ARGV[3], ARGV[4]) end
+return value

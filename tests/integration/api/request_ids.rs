@@ -1,7 +1,7 @@
 //! A `request_id` makes a count happen once.
 
 use futures_util::future::join_all;
-use tallybox::pb::{Algorithm, Operation, Rule};
+use tallybox::pb::{Algorithm, Operation, Rule, operation_result::Response};
 use tonic::Code;
 
 use crate::support::{requests::*, *};
@@ -35,6 +35,18 @@ fn counts(id: &str) -> Vec<Operation> {
     ]
 }
 
+/// The answer as it was the first time.
+fn unmarked(mut answer: Response) -> Response {
+    match &mut answer {
+        Response::Incr(answer) => answer.replayed = false,
+        Response::IncrFixedWindow(answer) => answer.replayed = false,
+        Response::ZincrBy(answer) => answer.replayed = false,
+        Response::RateLimit(answer) => answer.replayed = false,
+        _ => {}
+    }
+    answer
+}
+
 async fn assert_each_counted(times: i64, client: &Client) {
     assert_eq!(client.ok(get_int("incr")).await.value, times);
     assert_eq!(client.ok(get_int("window")).await.value, times);
@@ -50,7 +62,7 @@ async fn a_repeat_returns_the_first_answer_and_counts_nothing(deployment: Deploy
         let answer = client.run(count.clone()).await.unwrap();
         assert_ne!(client.run(other).await.unwrap(), answer);
 
-        assert_eq!(client.run(count).await.unwrap(), answer);
+        assert_eq!(unmarked(client.run(count).await.unwrap()), answer);
     }
     assert_each_counted(2, &client).await;
 }
@@ -185,7 +197,7 @@ async fn concurrent_repeats_over_replicas_and_routes_count_once(deployment: Depl
         let mut answers: Vec<_> = join_all(repeats)
             .await
             .into_iter()
-            .map(Result::unwrap)
+            .map(|outcome| unmarked(outcome.unwrap()))
             .collect();
 
         answers.dedup();

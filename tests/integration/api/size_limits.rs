@@ -353,8 +353,8 @@ async fn many_collections_that_are_too_large_cost_redis_little_more_than_one() {
     redis
         .run::<()>(("EVAL", fill, 1, deployment.stored("large")))
         .await;
-    let scans_for = async |route, reads| {
-        let before = redis.calls_of("hscan").await;
+    let reads_for = async |route, reads| {
+        let before = redis.calls_of("hgetall").await;
         let reads = (0..reads).flat_map(|_| operations![hget_all("large")]);
         let outcomes = deployment
             .client()
@@ -362,11 +362,11 @@ async fn many_collections_that_are_too_large_cost_redis_little_more_than_one() {
             .outcomes(reads.collect())
             .await;
         outcomes.into_iter().for_each(assert_too_large);
-        redis.calls_of("hscan").await - before
+        redis.calls_of("hgetall").await - before
     };
 
     for route in [Route::Batch, Route::Transaction] {
-        let (one, many) = (scans_for(route, 1).await, scans_for(route, 40).await);
+        let (one, many) = (reads_for(route, 1).await, reads_for(route, 40).await);
         assert!(many < 4 * one, "{route:?}: {many} against {one}");
     }
 }

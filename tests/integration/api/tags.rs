@@ -13,6 +13,7 @@ on_every_topology!(
     an_entry_that_lacks_a_tag_is_a_miss,
     the_entries_of_an_evicted_index_are_misses,
     a_tagged_entry_is_refreshed_while_it_is_served,
+    a_tagged_entry_is_never_kept_past_its_first_ttl,
     a_wrong_request_is_refused_by_field
 );
 on_every_topology!(
@@ -220,6 +221,28 @@ async fn a_tagged_entry_is_refreshed_while_it_is_served(deployment: Deployment) 
         millis(deployment.redis_on(index, ("PTTL", index)).await),
         DAY + secs(1),
     );
+}
+
+async fn a_tagged_entry_is_never_kept_past_its_first_ttl(deployment: Deployment) {
+    let client = deployment.client();
+    load(&client, "k", &["a"]).await;
+
+    for extension in operations![
+        get_ex("k", DAY),
+        expire("k").with_ttl(DAY),
+        expire("k").with_no_expiry()
+    ] {
+        client.ok(expire("k").with_ttl(HOUR / 2)).await;
+        deployment.assert_ttl("k", HOUR / 2).await;
+        client.run(extension).await.unwrap();
+        deployment.assert_ttl("k", HOUR).await;
+    }
+
+    deployment
+        .redis::<()>("SET", "k", &["by another program"])
+        .await;
+    client.ok(expire("k").with_ttl(DAY)).await;
+    deployment.assert_ttl("k", DAY).await;
 }
 
 async fn a_wrong_request_is_refused_by_field(deployment: Deployment) {

@@ -65,6 +65,7 @@ async fn a_write_is_unknown_and_counts_once(proxied: &Proxied, route: Route) {
         &format!("plain-{route:?}"),
     );
     // Redis now has the scripts, so that the lost reply is not a NOSCRIPT.
+    client.ok(incr("another")).await;
     client.ok(incr_window(key, HOUR)).await;
     client.ok(one_of_ten(key)).await;
 

@@ -139,12 +139,13 @@ async fn an_entry_that_does_not_decode_is_loaded_again() {
 
 #[tokio::test]
 async fn a_key_near_its_end_is_refreshed_by_one_caller_while_others_read() {
-    let (_deployment, _, cache) = start().await;
+    let (_deployment, client, cache) = start().await;
     let cache = cache.refresh_before(HOUR * 2);
-    assert_eq!(load(&cache, None, async { Ok(1) }).await.unwrap(), 1);
+    cache.set("k", &1, HOUR).await.unwrap();
 
     let after_failure = load(&cache, None, async { Err(Failure::Database) }).await;
-    let refreshed = load(&cache, None, async { Ok(2) }).await;
+    let refreshed = cache.get_or_load("k", HOUR * 3, || async { Ok(2) }).await;
+    client.expire("k", HOUR).await.unwrap();
     let _refresher = hang(&cache, None).await;
     let meanwhile = load(&cache, None, async { Ok(3) }).await;
 

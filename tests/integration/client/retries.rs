@@ -89,7 +89,7 @@ async fn any_other_write_whose_answer_is_lost_is_not_repeated() {
         batch.add(lossy.client.incr("n"));
 
         let lock = lossy
-            .losing_write("lock", lossy.client.set_nx("lock", "mine"))
+            .losing_write("lock", lossy.client.set("lock", "mine"))
             .await;
         let batch = lossy.losing_write("n", batch.run()).await;
 

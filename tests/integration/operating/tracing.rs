@@ -74,17 +74,17 @@ async fn a_trace_runs_from_the_caller_through_the_server_to_redis() {
         // Nothing is exported on schedule, so the spans also prove the flush at shutdown.
         let deployment = traced(&collector, &[("OTEL_BSP_SCHEDULE_DELAY", "3600000")]).await;
 
-        Parent(1).calling(&deployment, true).ok(incr("k")).await;
+        Parent(1).calling(&deployment, true).ok(zcard("k")).await;
 
         let (server, trips) = Parent(1).descendants(&flushed(&deployment, &collector).await);
         assert_eq!(
             (&*server.name, server.kind()),
-            ("tallybox.v1.CacheService/Incr", SpanKind::Server)
+            ("tallybox.v1.CacheService/ZCard", SpanKind::Server)
         );
         assert_eq!(text(&server.attributes, "rpc.system.name"), Some("grpc"));
         assert_eq!(
             text(&server.attributes, "rpc.method"),
-            Some("tallybox.v1.CacheService/Incr")
+            Some("tallybox.v1.CacheService/ZCard")
         );
         assert_eq!(
             text(&server.attributes, "rpc.response.status_code"),
@@ -93,7 +93,7 @@ async fn a_trace_runs_from_the_caller_through_the_server_to_redis() {
         let [trip] = trips.try_into().unwrap();
         assert_eq!(trip.kind(), SpanKind::Client);
         assert_eq!(text(&trip.attributes, "db.system.name"), Some("redis"));
-        assert_eq!(text(&trip.attributes, "db.operation.name"), Some("INCRBY"));
+        assert_eq!(text(&trip.attributes, "db.operation.name"), Some("ZCARD"));
         assert_eq!(text(&trip.attributes, "server.address"), Some("127.0.0.1"));
     }
 }

@@ -9,7 +9,8 @@ use tonic::{Code, Status};
 use crate::support::{requests::*, *};
 
 /// The RPCs that change nothing, and those that only carry operations.
-const READS: [&str; 16] = [
+const READS: [&str; 17] = [
+    "InspectRateLimit",
     "Get",
     "MGet",
     "TTL",

@@ -236,7 +236,7 @@ async fn a_change_that_needs_a_restart_is_pointed_out() {
         &format!("default_ttl = '1h'\n{}", writer("steady")),
     );
 
-    let warning = "settings other than [[clients]] have changed, and need a restart";
+    let warning = "settings other than [[clients]] and policies have changed, and need a restart";
     assert_eq!(
         deployment.server.wait_for_log(warning).await["level"],
         "WARN"
