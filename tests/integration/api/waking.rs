@@ -13,23 +13,66 @@ async fn scripts_run(redis: &Redis) -> usize {
     redis.calls_of("evalsha").await + redis.calls_of("eval").await
 }
 
-#[tokio::test]
-async fn many_waiters_on_many_leases_are_polled_at_a_fixed_rate() {
-    let deployment = Deployment::private(Topology::Standalone).await;
-    let (client, redis) = (deployment.client(), &deployment.backend.nodes[0]);
+/// Leases the keys from 0 to `ROOMS`, and has a caller wait for each. Returns the leases too.
+async fn crowd(deployment: &Deployment) -> (JoinSet<pb::GetOrLeaseResponse>, Vec<String>) {
     let asks: Vec<_> = (0..ROOMS)
         .map(|key| patient_lease(&key.to_string()))
         .collect();
-    let holders = client.clone().through(Route::Batch);
-    holders
+    let holders = deployment.client().through(Route::Batch);
+    let grants = holders
         .outcomes(asks.iter().cloned().map(Call::operation).collect())
         .await;
-    let mut waiters = JoinSet::new();
+    let leases = grants
+        .into_iter()
+        .map(|grant| pb::GetOrLeaseRequest::response(grant.unwrap()).lease);
+    let (client, mut waiters) = (deployment.client(), JoinSet::new());
     for ask in asks {
         let client = client.clone();
         waiters.spawn(async move { client.ok(ask).await });
     }
     deployment.wait_for_gauge("tallybox_waiters", ROOMS).await;
+    (waiters, leases.collect())
+}
+
+#[tokio::test]
+async fn a_fill_or_a_set_through_any_replica_wakes_its_waiter_before_polls_would() {
+    let deployment = Deployment::standalone().await;
+    let replica = deployment.replica().await;
+    let (mut waiters, leases) = crowd(&deployment).await;
+
+    // Each round is a race, which a busy machine can lose, and which polls alone all but never win.
+    for round in (0..ROOMS).step_by(100) {
+        let stored =
+            (round + 20..round + 100).map(|key| (deployment.stored(&key.to_string()), "polled"));
+        deployment.backend.nodes[0]
+            .run::<()>(("MSET", stored.collect::<Vec<_>>()))
+            .await;
+        let write = |key: usize| match key % 2 {
+            0 => fill(&key.to_string(), &leases[key], "woken").operation(),
+            _ => set(&key.to_string(), "woken").operation(),
+        };
+        let writer = replica.client().through(Route::Batch);
+        writer
+            .outcomes((round..round + 20).map(write).collect())
+            .await;
+
+        let mut answers = Vec::new();
+        for _ in 0..100 {
+            let answer = in_time("a waiter is answered", waiters.join_next()).await;
+            answers.push(answer.unwrap().unwrap().value);
+        }
+        if answers[50..].iter().all(|value| value == "polled") {
+            return;
+        }
+    }
+    panic!("the waiters were never woken");
+}
+
+#[tokio::test]
+async fn many_waiters_on_many_leases_are_polled_at_a_fixed_rate() {
+    let deployment = Deployment::private(Topology::Standalone).await;
+    let redis = &deployment.backend.nodes[0];
+    let _waiters = crowd(&deployment).await;
 
     let (started, before) = (Instant::now(), scripts_run(redis).await);
     tokio::time::sleep(secs(2)).await;
@@ -41,11 +84,6 @@ async fn many_waiters_on_many_leases_are_polled_at_a_fixed_rate() {
         polls <= ROOMS * (4 + started.elapsed().as_secs() as usize),
         "{polls}"
     );
-    deployment
-        .redis::<()>("SET", "7", &["by another program"])
-        .await;
-    let woken = in_time("a waiter notices", waiters.join_next()).await;
-    assert_eq!(woken.unwrap().unwrap().value, "by another program");
 }
 
 #[tokio::test]
