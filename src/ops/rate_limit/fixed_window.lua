@@ -1,5 +1,5 @@
 -- A fixed window is one record, which expires when the window ends.
-local fixed_window = {}
+local fixed_window = { update = false, takes_charge = false, time_to_regain = false }
 algorithms[1] = fixed_window
 
 -- No window has longer to run than one that opens now, whatever its rule was or the clock did.
@@ -16,14 +16,6 @@ function fixed_window.time_to_regain(rule, units)
   for i = 1, #state do
     if state[i][ID] == rule.id then units = units - state[i][USED] end
     if units <= 0 then return state[i][EXPIRES] - now end
-  end
-end
-
-function fixed_window.pin(rule) return rule.newest[AT] end
-
-function fixed_window.unpin(rule, opened, _, excess)
-  for _, record in ipairs(rule.state) do
-    if record[ID] == rule.id and record[AT] == opened then return record, min(excess, record[USED]) end
   end
 end
 

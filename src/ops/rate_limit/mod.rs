@@ -23,7 +23,7 @@ macro_rules! on_state {
 }
 
 static RATE_LIMIT: Script = on_state!("rate_limit": "rules.lua", "rate_limit.lua").mergeable();
-static RESERVATION: Script = on_state!("reservation": "rules.lua", "reservation.lua");
+static RESERVATION: Script = on_state!("reservation": "rules.lua", "pins.lua", "reservation.lua");
 static USAGE: Script = on_state!("usage": "usage.lua").measuring();
 pub static SCRIPTS: &[&Script] = &[&RATE_LIMIT, &RESERVATION, &USAGE];
 

@@ -30,8 +30,9 @@ local function settle(rules)
   for _, rule in ipairs(rules) do matches = matches or charges[name_of(rule)] end
   -- One that was made under other rules or subkeys can still be settled with those.
   if not matches then return DENIED end
-  local crowded = crowding(rules)
-  if crowded then return crowded end
+  for _, rule in ipairs(rules) do
+    if is_crowded(rule) then return redis.error_reply('CROWDED state') end
+  end
 
   redis.call('SET', reservation, SETTLED, 'KEEPTTL')
   for _, rule in ipairs(rules) do

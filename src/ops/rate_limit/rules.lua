@@ -48,25 +48,17 @@ local function survey(rule, state)
   end
 end
 
--- The ms until the cost fits: 0 if it does, and -1 if it never can.
+-- The ms until a cost that does not fit will, or -1 if it never can.
 local function wait_for(rule)
   local excess = rule.used + rule.cost - rule.capacity
-  if excess <= 0 then return 0 end
   return rule.cost > rule.capacity and -1 or ceil(rule.algorithm.time_to_regain(rule, excess) / 1000)
 end
 
--- An error if a rule's first record would be one too many.
-local function crowding(rules)
-  for i = 1, #rules do
-    local rule = rules[i]
-    if #rule.state >= MOST_RECORDS and not rule.newest and rule.cost > 0 then
-      return redis.error_reply('CROWDED state')
-    end
-  end
-end
+-- Whether a rule's first record would be one too many.
+local function is_crowded(rule) return #rule.state >= MOST_RECORDS and not rule.newest and rule.cost > 0 end
 
 local function charge(rule, cost)
-  cost = min(cost, MOST_USED - rule.used)
+  if rule.used + cost > MOST_USED then cost = MOST_USED - rule.used end
   if cost <= 0 then return end
   local record = rule.newest
   if not (record and rule.algorithm.takes_charge(rule, record)) then
@@ -83,14 +75,14 @@ end
 
 -- Charges every rule if all allow it or if `forced`, and returns the verdict.
 local function charge_all(rules, forced, peeking)
-  local fits = true
+  local fits, crowded = true, false
   for i = 1, #rules do
-    rules[i].wait = wait_for(rules[i])
-    fits = fits and rules[i].wait == 0
+    local rule = rules[i]
+    if rule.used + rule.cost > rule.capacity then fits, rule.wait = false, wait_for(rule) end
+    if not rule.newest then crowded = crowded or is_crowded(rule) end
   end
   if peeking or not (fits or forced) then return fits and ALLOWED or DENIED end
-  local crowded = crowding(rules)
-  if crowded then return crowded end
+  if crowded then return redis.error_reply('CROWDED state') end
   for i = 1, #rules do
     local rule = rules[i]
     charge(rule, rule.cost)
@@ -104,7 +96,7 @@ end
 -- Result: for each call, the verdict or an error; then for each rule: its wait, what remains, and
 --         the ms until its allowance is full
 local function for_each_call(keys, rules, keys_per_call, decide)
-  local stored, states, reply, length = redis.call('MGET', unpack(KEYS, 1, keys)), {}, {}, 0
+  local stored, states, reply, length = redis.call('MGET', unpack(KEYS, 1, keys)), {}, { 0, 0, 0, 0 }, 0
   for first = 0, keys - 1, keys_per_call do
     for i = 1, #rules do
       local at = first + rules[i].key
@@ -121,7 +113,8 @@ local function for_each_call(keys, rules, keys_per_call, decide)
       if bucket and (rule.state.changed or now + full_in > bucket[EXPIRES] + 1000) then
         bucket[EXPIRES], rule.state.changed = now + full_in, true
       end
-      reply[length + 1], reply[length + 2], reply[length + 3] = rule.wait, max(rule.capacity - rule.used, 0), ceil(full_in / 1000)
+      local remaining = rule.capacity - rule.used
+      reply[length + 1], reply[length + 2], reply[length + 3] = rule.wait, remaining > 0 and remaining or 0, ceil(full_in / 1000)
       length = length + 3
     end
   end

@@ -1,6 +1,6 @@
 -- A sliding window has a record for each tenth of the period that saw a charge. Each such slice is
 -- like a fixed window that expires one period after the last charge in it.
-local sliding_window = { time_to_regain = fixed_window.time_to_regain, pin = fixed_window.pin, unpin = fixed_window.unpin }
+local sliding_window = { update = false, takes_charge = false, time_to_regain = fixed_window.time_to_regain }
 algorithms[2] = sliding_window
 
 function sliding_window.takes_charge(rule, record)

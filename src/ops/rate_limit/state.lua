@@ -7,7 +7,7 @@
 --   part     a token bucket's: as of `at`, `part`/period of the next token had come back
 -- That of a rule with a name, a calendar or a reservation in a bucket goes on with four more:
 --   limit    the rule's
---   held, eaten, born   see token_bucket.lua
+--   held, eaten, born   see pins.lua
 -- and with its label, which ends in a zero byte. Usage belongs to the label, or else to the code.
 -- Limits below 2^40 and periods below 2^45 microseconds keep every number an exact integer.
 
@@ -20,7 +20,7 @@ local now = time[1] * 1e6 + time[2]
 
 -- A list of the live records, oldest first, and when the stored key expires.
 local function load(packed)
-  local state, offset = { nil, expires = 0 }, 1 -- With room for one record.
+  local state, offset = { nil, expires = 0, changed = false }, 1 -- With room for one record.
   while packed and offset <= #packed do
     local code, expires, used, at, part, record
     code, expires, used, at, part, offset = decode('<ddddd', packed, offset)
@@ -62,7 +62,6 @@ end
 --                                 rule.newest is the one before it
 --   takes_charge(rule, record)    whether a charge goes to this newest record, and not to a new one
 --   time_to_regain(rule, units)   microseconds until that much of the rule's usage has come back
---   pin(rule, cost)               what a reservation of this charge has to remember
---   unpin(rule, pin, reserved, excess)   the record to give back to, and how much of the excess
-local algorithms = {}
+-- Redis builds these anew for each run, so each table is made with room for all of them.
+local algorithms = { false, false, false }
 

@@ -1,10 +1,5 @@
 -- A token bucket is one record of the tokens that are missing, which expires when it is full.
---
--- Giving back what a reservation did not need must not undo a refill that a full bucket would have
--- spilled. So `held` is the part of `used` that is only reserved, and refills go to the rest first.
--- `eaten` counts what they took of `held`, which no reservation from before then gets back. `born`
--- tells this record from those before the bucket was last full.
-local token_bucket = { takes_charge = fixed_window.takes_charge, refills = true }
+local token_bucket = { update = false, takes_charge = fixed_window.takes_charge, time_to_regain = false, refills = true }
 algorithms[3] = token_bucket
 
 -- The quotient and remainder of a * b / c. Exact even where a * b is not, by long multiplication.
@@ -41,22 +36,5 @@ function token_bucket.time_to_regain(rule, units)
   local CENTURY = 100 * 366 * 86400e6
   local whole, rest = muldiv(units, rule.period, rule.limit)
   return min(whole + ceil((rest - rule.newest[PART]) / rule.limit), CENTURY)
-end
-
-function token_bucket.pin(rule, cost)
-  local record = rule.newest
-  if not record[CODE] then
-    record[CODE], record[LIMIT], record[HELD], record[EATEN], record[BORN] = rule.code, rule.limit, 0, 0, now
-  end
-  record[HELD] = min(record[HELD] + cost, record[USED])
-  return { record[BORN], record[EATEN] }
-end
-
-function token_bucket.unpin(rule, pin, reserved, excess)
-  local record = rule.newest
-  if not record or record[BORN] ~= pin[1] then return nil end
-  local own = min(max(reserved - (record[EATEN] - pin[2]), 0), record[HELD])
-  record[HELD] = record[HELD] - own
-  return record, min(own, excess)
 end
 

@@ -99,7 +99,7 @@ impl Scripts {
             connection: redis.connect().await.unwrap(),
             digests: [
                 load(source!("rate_limit")).await,
-                load(source!("reservation")).await,
+                load(source!("pins", "reservation")).await,
             ],
         }
     }
