@@ -3,7 +3,7 @@
 use super::{
     Op, Replies, Scope,
     items::{self, write_items},
-    lease::{END_LEASES, void_field_leases},
+    lease::{END_LEASES, reaching_leases, void_field_leases},
 };
 use crate::{
     command::{Command, Script, Yields},
@@ -129,7 +129,9 @@ impl Op for pb::HDelRequest {
         }
         let leases = key.leases();
         let delete = Command::write(&HDEL_IF, key).args(fields).arg(expected);
-        Ok(None.into_iter().chain(Some(delete.arg(leases))))
+        Ok(None
+            .into_iter()
+            .chain(Some(reaching_leases(delete.arg(leases)))))
     }
 
     fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {

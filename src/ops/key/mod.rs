@@ -2,7 +2,7 @@
 
 use super::{
     Op, Replies, Scope,
-    lease::{END_LEASES, SET_TTL, voiding_leases},
+    lease::{END_LEASES, SET_TTL, reaching_leases, voiding_leases},
     scope::Expiry,
 };
 use crate::{
@@ -53,7 +53,7 @@ impl Op for pb::DelRequest {
         for key in &self.keys {
             let key = scope.key_in("keys", key)?;
             match condition.clone() {
-                Some(expected) => commands.push(write_if(expected, "UNLINK", key)),
+                Some(expected) => commands.push(reaching_leases(write_if(expected, "UNLINK", key))),
                 None => commands.extend(voiding_leases(Command::write("UNLINK", key))),
             }
         }

@@ -111,6 +111,13 @@ pub fn voiding_leases(command: Command) -> [Command; 2] {
     ]
 }
 
+/// For a script that removes an entry and ends its leases. A Fill cannot tell that from an expiry,
+/// so the script has to wait while a migration has the two keys on different nodes.
+pub fn reaching_leases(command: Command) -> Command {
+    let leases = command.key.leases();
+    command.with_keys([leases])
+}
+
 /// Goes before a command that removes these fields.
 pub fn void_field_leases(key: &Key, fields: &[String]) -> Option<Command> {
     let names = fields.iter().map(|field| lease_name(Some(field)).into());

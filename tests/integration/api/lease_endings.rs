@@ -81,6 +81,38 @@ async fn a_call_that_changes_nothing_leaves_the_lease(deployment: Deployment) {
     assert!(client.ok(fill("k", &refresh, "loaded")).await.stored);
 }
 
+#[tokio::test]
+async fn a_conditional_delete_voids_a_lease_that_has_moved_to_another_node() {
+    let deployment = Deployment::private(Topology::Cluster).await;
+    let client = deployment.client();
+    client.ok(set("k", "old").with_ttl(HOUR)).await;
+    let refresh = lease(&client, get_or_lease("k").with_refresh_before(DAY)).await;
+    let migration = deployment
+        .backend
+        .begin_migration(&deployment.stored("k"))
+        .await;
+    migration.move_keys(1).await;
+    let retries = async || {
+        deployment
+            .server
+            .metric("tallybox_redis_retries_total", &[])
+            .await
+    };
+    let before = retries().await;
+    let finish = async {
+        eventually("the delete is held up", async || {
+            retries().await > before + 3.0
+        })
+        .await;
+        migration.finish().await;
+    };
+
+    let (removal, ()) = tokio::join!(client.ok(del(&["k"]).if_text("old")), finish);
+
+    assert_eq!(removal.deleted, 1);
+    assert!(!client.ok(fill("k", &refresh, "stale")).await.stored);
+}
+
 async fn a_refresh_is_stored_though_the_old_entry_expired_meanwhile(deployment: Deployment) {
     let client = deployment.client();
     client.ok(set("k", "old").with_ttl(HOUR)).await;
