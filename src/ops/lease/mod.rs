@@ -28,6 +28,8 @@ use crate::{
 
 /// Defines `end_leases()`, `end_lease()` and `wake()`.
 pub const END_LEASES: &str = include_str!("end_leases.lua");
+/// Defines `set_ttl()`, which needs [`DIGITS`].
+pub const SET_TTL: &str = include_str!("set_ttl.lua");
 
 macro_rules! on_record {
     ($name:literal) => {
@@ -107,6 +109,13 @@ pub fn voiding_leases(command: Command) -> [Command; 2] {
             .preparatory(),
         command,
     ]
+}
+
+/// For a script that removes an entry and ends its leases. A Fill cannot tell that from an expiry,
+/// so the script has to wait while a migration has the two keys on different nodes.
+pub fn reaching_leases(command: Command) -> Command {
+    let leases = command.key.leases();
+    command.with_keys([leases])
 }
 
 /// Goes before a command that removes these fields.
