@@ -28,14 +28,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include_file("packages.rs")
         .compile_fds(compiler.file_descriptor_set())?;
 
-    // The server routes calls from its own table. Only the benchmark's baselines use these stubs.
-    let stubs = out.join("stubs");
-    fs::create_dir_all(&stubs)?;
+    let server = out.join("server");
+    fs::create_dir_all(&server)?;
     tonic_prost_build::configure()
         .build_client(false)
-        .generate_default_stubs(true)
-        .extern_path(".tallybox.v1", "::tallybox::pb")
-        .out_dir(stubs)
+        .use_arc_self(true)
+        .codec_path("crate::rpc::codec::CountingCodec")
+        .extern_path(".tallybox.v1", "crate::pb")
+        .extern_path(".envoy", "crate::pb::envoy")
+        .out_dir(server)
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

@@ -1,6 +1,9 @@
 //! Who is calling, and which namespaces they may use.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::{Arc, LazyLock},
+};
 
 use anyhow::{Context, bail, ensure};
 use foldhash::HashMap;
@@ -64,30 +67,44 @@ impl std::hash::Hash for TokenDigest {
 }
 
 pub struct Client {
+    pub name: String,
     /// `None` stands for every namespace.
     namespaces: Option<Vec<Namespace>>,
     pub access: Access,
 }
 
-static ANONYMOUS: Client = Client {
-    namespaces: None,
-    access: Access::Admin,
-};
+/// Every caller, on a server with no clients.
+static ANONYMOUS: LazyLock<Arc<Client>> = LazyLock::new(|| {
+    Arc::new(Client {
+        name: "anonymous".into(),
+        namespaces: None,
+        access: Access::Admin,
+    })
+});
 
 impl Client {
-    /// The namespace of a call: the one it names, else this client's only one, else `fallback`.
-    pub fn enter(&self, named: Option<Namespace>, fallback: &Namespace) -> Result<Namespace> {
-        let namespace = match (named, self.namespaces.as_deref()) {
-            (Some(named), _) => named,
-            (None, Some([only])) => only.clone(),
-            (None, _) => fallback.clone(),
-        };
-        match &self.namespaces {
-            Some(allowed) if !allowed.contains(&namespace) => {
-                Err(Error::NamespaceDenied(namespace.to_string()))
-            }
-            _ => Ok(namespace),
+    pub fn is_anonymous(&self) -> bool {
+        std::ptr::eq(self, &**ANONYMOUS)
+    }
+
+    /// The namespace of its calls that name none, if it has only one.
+    pub fn home(&self) -> Option<&Namespace> {
+        match self.namespaces.as_deref() {
+            Some([only]) => Some(only),
+            _ => None,
         }
+    }
+
+    /// Whether its table lists a namespace by name.
+    pub fn names(&self, namespace: &Namespace) -> bool {
+        self.namespaces.iter().flatten().any(|it| it == namespace)
+    }
+
+    pub fn enter(&self, namespace: &Namespace) -> Result<()> {
+        if self.namespaces.is_some() && !self.names(namespace) {
+            return Err(Error::NamespaceDenied(namespace.to_string()));
+        }
+        Ok(())
     }
 }
 
@@ -139,6 +156,7 @@ impl Clients {
         let named: Vec<Namespace> = named.map(|name| name.parse()).collect::<Result<_>>()?;
         let namespaces = (named.len() == table.namespaces.len()).then_some(named);
         let client = Arc::new(Client {
+            name: table.name.clone(),
             namespaces,
             access: table.access,
         });
@@ -176,7 +194,7 @@ impl Clients {
         &self,
         credential: &Credential,
         certificate_names: &[String],
-    ) -> Result<&Client> {
+    ) -> Result<&Arc<Client>> {
         let client = match credential {
             _ if self.open => return Ok(&ANONYMOUS),
             Credential::Token(digest) => self.by_token.get(digest),
@@ -185,7 +203,7 @@ impl Clients {
                 .find_map(|name| self.by_certificate.get(name)),
             Credential::Malformed => None,
         };
-        client.map(Arc::as_ref).ok_or(Error::InvalidCredential)
+        client.ok_or(Error::InvalidCredential)
     }
 }
 

@@ -1,7 +1,8 @@
 //! What the server holds on behalf of its callers, counted so that it stays bounded.
 //!
-//! No connection may hold more than it leaves free. So one alone gets half of a cap, and however
-//! many are greedy, each stops while there is still as much room for the next.
+//! Whoever holds a lot must leave room for the others. One connection can use at most half of what
+//! the other connections are not using, and one client eight ninths of what the other clients are
+//! not using. So the largest user is refused first, however many connections it has.
 
 use std::sync::{
     Arc,
@@ -13,186 +14,152 @@ use crate::{
     error::{Error, Result},
 };
 
-/// Payloads up to this size are not counted: `max_calls` bounds them. So small calls are still
+/// A call's first bytes are not counted, since `max_calls` bounds them. So small calls are still
 /// served while large ones are being refused.
-const UNCOUNTED: usize = 4 * 1024;
+pub const UNCOUNTED: usize = 4 * 1024;
+
+/// A client leaves one free for every this many that it holds.
+const HELD_PER_FREE: usize = 8;
 
 /// What is counted.
 #[derive(Clone, Copy)]
-enum Kind {
+pub enum Resource {
     Calls,
     /// Health calls need no credential, so they must not use up the room for other calls.
     Probes,
     Bytes,
+    Waiters,
+    Subscribers,
 }
 
+/// How much of each resource the server, a client or a connection holds.
 #[derive(Default)]
-struct Usage([AtomicUsize; 3]);
+pub struct Usage([AtomicUsize; 5]);
 
 impl Usage {
-    fn of(&self, kind: Kind) -> usize {
-        self.0[kind as usize].load(Relaxed)
+    pub fn of(&self, resource: Resource) -> usize {
+        self.0[resource as usize].load(Relaxed)
     }
 }
 
-/// The server's totals.
+/// The server's caps and totals.
 pub struct Capacity {
-    used: Usage,
-    max_calls: usize,
-    max_bytes: usize,
+    pub used: Usage,
+    limits: Limits,
 }
 
 impl Capacity {
     pub fn new(limits: &Limits) -> Self {
         Self {
             used: Usage::default(),
-            max_calls: limits.max_calls,
-            max_bytes: limits.max_bytes_in_flight,
+            limits: limits.clone(),
         }
     }
 
-    pub fn calls(&self) -> usize {
-        self.used.of(Kind::Calls)
+    pub fn is_short_of_bytes(&self) -> bool {
+        self.used.of(Resource::Bytes) > self.limits.max_bytes_in_flight / 3
     }
 
-    pub fn bytes(&self) -> usize {
-        self.used.of(Kind::Bytes)
+    /// A resource's cap, and the name of its setting.
+    fn cap(&self, resource: Resource) -> (usize, &'static str) {
+        match resource {
+            Resource::Calls | Resource::Probes => (self.limits.max_calls, "max_calls"),
+            Resource::Bytes => (self.limits.max_bytes_in_flight, "max_bytes_in_flight"),
+            Resource::Waiters => (self.limits.max_waiters, "max_waiters"),
+            Resource::Subscribers => (self.limits.max_subscribers, "max_subscribers"),
+        }
     }
 }
 
-/// One connection's share of the capacity.
+/// What one client does on one connection is counted here.
 pub struct Account {
     capacity: Arc<Capacity>,
-    used: Usage,
-    reply_guess: AtomicUsize,
-    transfers_begun: AtomicUsize,
-    transfers_ended: AtomicUsize,
+    connection: Arc<Usage>,
+    client: Arc<Usage>,
 }
 
 impl Account {
-    pub fn open(capacity: Arc<Capacity>) -> Arc<Self> {
+    pub fn open(capacity: Arc<Capacity>, connection: Arc<Usage>, client: Arc<Usage>) -> Arc<Self> {
         Arc::new(Self {
             capacity,
-            used: Usage::default(),
-            reply_guess: AtomicUsize::new(0),
-            transfers_begun: AtomicUsize::new(0),
-            transfers_ended: AtomicUsize::new(0),
+            connection,
+            client,
         })
     }
 
-    pub fn admit(self: &Arc<Self>) -> Result<Admission> {
-        self.admit_as(Kind::Calls, self.has_place(Kind::Calls))
+    /// The same number for all of one client's accounts, and for no other client's.
+    pub fn client_id(&self) -> usize {
+        Arc::as_ptr(&self.client).addr()
     }
 
-    /// A connection's first health call is always admitted, or load would get the server restarted.
-    pub fn admit_probe(self: &Arc<Self>) -> Result<Admission> {
-        let is_first = self.used.of(Kind::Probes) == 0;
-        self.admit_as(Kind::Probes, is_first || self.has_place(Kind::Probes))
-    }
-
-    fn has_place(&self, kind: Kind) -> bool {
-        self.used.of(kind) + self.capacity.used.of(kind) < self.capacity.max_calls
-    }
-
-    fn admit_as(self: &Arc<Self>, kind: Kind, has_place: bool) -> Result<Admission> {
-        if !has_place {
-            return Err(Error::Overloaded("max_calls"));
-        }
-        self.take(kind, 1);
-        Ok(Admission {
+    /// Takes one place among the calls, probes, waiters or subscribers.
+    pub fn admit(self: &Arc<Self>, resource: Resource) -> Result<Permit> {
+        self.check_room(resource, 1)?;
+        self.take(resource, 1);
+        Ok(Permit {
             account: self.clone(),
-            kind,
+            resource,
         })
-    }
-
-    fn take(&self, kind: Kind, amount: usize) {
-        for usage in [&self.used, &self.capacity.used] {
-            usage.0[kind as usize].fetch_add(amount, Relaxed);
-        }
-    }
-
-    fn give_back(&self, kind: Kind, amount: usize) {
-        for usage in [&self.used, &self.capacity.used] {
-            usage.0[kind as usize].fetch_sub(amount, Relaxed);
-        }
-    }
-
-    /// Of the whole server.
-    pub fn calls_in_flight(&self) -> usize {
-        self.capacity.calls()
     }
 
     pub fn charge(self: &Arc<Self>) -> Charge {
         Charge {
             account: self.clone(),
-            bytes: 0,
+            bytes: AtomicUsize::new(0),
         }
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {
-        bytes <= UNCOUNTED || self.can_count(bytes)
+        bytes <= UNCOUNTED || self.check_room(Resource::Bytes, bytes).is_ok()
     }
 
-    fn can_count(&self, more: usize) -> bool {
-        let (own, all) = (self.used.of(Kind::Bytes), self.capacity.bytes());
-        (own + more) + (all + more) <= self.capacity.max_bytes
+    fn check_room(&self, resource: Resource, more: usize) -> Result<()> {
+        let connection = self.connection.of(resource);
+        let kept_free_by_connection = match resource {
+            // Refusing a connection's only health call would get a busy server restarted.
+            Resource::Probes if connection == 0 => return Ok(()),
+            Resource::Calls | Resource::Probes => connection,
+            Resource::Bytes => connection + more,
+            // These are calls too, and so are already shared between connections.
+            Resource::Waiters | Resource::Subscribers => 0,
+        };
+        let kept_free = kept_free_by_connection.max(self.client.of(resource) / HELD_PER_FREE);
+        let (cap, setting) = self.capacity.cap(resource);
+        if self.capacity.used.of(resource) + more + kept_free > cap {
+            return Err(Error::Overloaded(setting));
+        }
+        Ok(())
     }
 
-    /// A size that this connection's next read will probably not pass.
-    pub fn reply_guess(&self) -> usize {
-        self.reply_guess.load(Relaxed)
+    fn take(&self, resource: Resource, amount: usize) {
+        for usage in [&*self.connection, &*self.client, &self.capacity.used] {
+            usage.0[resource as usize].fetch_add(amount, Relaxed);
+        }
     }
 
-    /// Raises the guess at once and lowers it slowly, because a low guess costs further trips.
-    pub fn saw_reply(&self, bytes: usize) {
-        let guess = self.reply_guess();
-        let guess = (guess - guess / 512).max(bytes + bytes / 4);
-        self.reply_guess.store(guess, Relaxed);
-    }
-
-    /// Marks a wait for the peer to finish sending a request or to take a reply.
-    pub fn transfer(self: &Arc<Self>) -> Transfer {
-        self.transfers_begun.fetch_add(1, Relaxed);
-        Transfer(self.clone())
-    }
-
-    /// If the peer is being waited for, a number that changes whenever it makes progress.
-    pub fn awaited(&self) -> Option<usize> {
-        let ended = self.transfers_ended.load(Relaxed);
-        (self.transfers_begun.load(Relaxed) != ended).then_some(ended)
+    fn give_back(&self, resource: Resource, amount: usize) {
+        for usage in [&*self.connection, &*self.client, &self.capacity.used] {
+            usage.0[resource as usize].fetch_sub(amount, Relaxed);
+        }
     }
 }
 
-/// One call's place among the calls in flight.
-pub struct Admission {
+/// One place, held until this is dropped.
+pub struct Permit {
     account: Arc<Account>,
-    kind: Kind,
+    resource: Resource,
 }
 
-impl Admission {
-    pub fn account(&self) -> &Arc<Account> {
-        &self.account
-    }
-}
-
-impl Drop for Admission {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.account.give_back(self.kind, 1);
+        self.account.give_back(self.resource, 1);
     }
 }
 
-pub struct Transfer(Arc<Account>);
-
-impl Drop for Transfer {
-    fn drop(&mut self) {
-        self.0.transfers_ended.fetch_add(1, Relaxed);
-    }
-}
-
-/// Bytes held in memory, counted until this is dropped.
+/// Bytes held in memory, counted until they are released or this is dropped.
 pub struct Charge {
     account: Arc<Account>,
-    bytes: usize,
+    bytes: AtomicUsize,
 }
 
 impl Charge {
@@ -200,48 +167,38 @@ impl Charge {
         &self.account
     }
 
-    pub fn try_add(&mut self, bytes: usize) -> Result<()> {
-        let more = counted(self.bytes + bytes) - counted(self.bytes);
-        if more > 0 && !self.account.can_count(more) {
-            return Err(Error::Overloaded("max_bytes_in_flight"));
+    pub fn try_add(&self, bytes: usize) -> Result<()> {
+        let more = counted(self.bytes.load(Relaxed), bytes);
+        if more > 0 {
+            self.account.check_room(Resource::Bytes, more)?;
         }
         self.add(bytes);
         Ok(())
     }
 
     /// For bytes that it is too late to refuse.
-    pub fn add(&mut self, bytes: usize) {
-        let more = counted(self.bytes + bytes) - counted(self.bytes);
-        self.bytes += bytes;
+    pub fn add(&self, bytes: usize) {
+        let more = counted(self.bytes.fetch_add(bytes, Relaxed), bytes);
         if more > 0 {
-            self.account.take(Kind::Bytes, more);
+            self.account.take(Resource::Bytes, more);
         }
     }
 
-    /// Moves some of the bytes to a charge of their own.
-    pub fn split_off(&mut self, bytes: usize) -> Charge {
-        let kept = self.bytes - bytes;
-        self.clear();
-        self.add(kept);
-        let mut other = self.account.charge();
-        other.add(bytes);
-        other
-    }
-
-    pub fn clear(&mut self) {
-        let held = counted(std::mem::take(&mut self.bytes));
-        if held > 0 {
-            self.account.give_back(Kind::Bytes, held);
+    pub fn release(&self, bytes: usize) {
+        let fewer = counted(self.bytes.fetch_sub(bytes, Relaxed) - bytes, bytes);
+        if fewer > 0 {
+            self.account.give_back(Resource::Bytes, fewer);
         }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.clear();
+        self.release(self.bytes.load(Relaxed));
     }
 }
 
-fn counted(bytes: usize) -> usize {
-    bytes.saturating_sub(UNCOUNTED)
+/// How many of `more` bytes are counted, on top of `held`.
+fn counted(held: usize, more: usize) -> usize {
+    (held + more).saturating_sub(UNCOUNTED) - held.saturating_sub(UNCOUNTED)
 }

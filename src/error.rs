@@ -2,7 +2,10 @@
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
-use tonic::{Code, Status};
+use tonic::{
+    Code, Status,
+    metadata::{MetadataMap, MetadataValue},
+};
 use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::pb::{self, ErrorReason};
@@ -54,6 +57,8 @@ pub enum Error {
     CounterOverflow,
     #[error("the request is larger than {0} bytes (`max_request_size`)")]
     RequestTooLarge(usize),
+    #[error("`grpc-encoding` must be gzip or identity")]
+    UnknownEncoding,
     #[error("Redis is out of memory")]
     RedisOutOfMemory,
     #[error("the reply would be larger than `max_reply_size`; ask for less at a time")]
@@ -70,12 +75,18 @@ pub enum Error {
     RedisUnavailable(Arc<str>),
     #[error("the server is overloaded: `{0}` is reached")]
     Overloaded(&'static str),
+    #[error("the server is overloaded: this client's calls are waiting too long for Redis")]
+    Backlogged,
+    #[error("open the stream again: {0}")]
+    Reconnect(&'static str),
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error("the write was sent to Redis and may have been applied: {0}")]
     OutcomeUnknown(Arc<str>),
     #[error("the deadline passed; a write may have been applied")]
     DeadlineExceeded,
+    #[error("the caller cancelled the call")]
+    Cancelled,
 }
 
 impl Error {
@@ -106,10 +117,10 @@ impl Error {
 
     /// The stable reason, as callers see it.
     pub fn reason(&self) -> &'static str {
-        self.classify()
-            .1
-            .as_str_name()
-            .trim_start_matches("ERROR_REASON_")
+        match self.classify() {
+            (Code::Cancelled, _) => "CANCELLED",
+            (_, reason) => reason.as_str_name().trim_start_matches("ERROR_REASON_"),
+        }
     }
 
     fn classify(&self) -> (Code, ErrorReason) {
@@ -127,16 +138,18 @@ impl Error {
             Self::RedisRefused(_) => (Code::FailedPrecondition, Reason::RedisRefused),
             Self::CounterOverflow => (Code::OutOfRange, Reason::CounterOverflow),
             Self::RequestTooLarge(_) => (Code::OutOfRange, Reason::RequestTooLarge),
+            Self::UnknownEncoding => (Code::Unimplemented, Reason::UnknownEncoding),
             Self::RedisOutOfMemory => (Code::ResourceExhausted, Reason::RedisOutOfMemory),
             Self::ReplyTooLarge => (Code::ResourceExhausted, Reason::ReplyTooLarge),
             Self::InvalidCredential => (Code::Unauthenticated, Reason::InvalidCredential),
             Self::NamespaceDenied(_) => (Code::PermissionDenied, Reason::NamespaceDenied),
             Self::AccessDenied(_) => (Code::PermissionDenied, Reason::AccessDenied),
             Self::RedisUnavailable(_) => (Code::Unavailable, Reason::RedisUnavailable),
-            Self::Overloaded(_) => (Code::Unavailable, Reason::Overloaded),
-            Self::ShuttingDown => (Code::Unavailable, Reason::ShuttingDown),
+            Self::Overloaded(_) | Self::Backlogged => (Code::Unavailable, Reason::Overloaded),
+            Self::ShuttingDown | Self::Reconnect(_) => (Code::Unavailable, Reason::ShuttingDown),
             Self::OutcomeUnknown(_) => (Code::Unknown, Reason::OutcomeUnknown),
             Self::DeadlineExceeded => (Code::DeadlineExceeded, Reason::DeadlineExceeded),
+            Self::Cancelled => (Code::Cancelled, Reason::Unspecified),
         }
     }
 
@@ -158,7 +171,20 @@ impl Error {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let details = ErrorDetails::with_error_info(error.reason(), DOMAIN, error.metadata());
-        Status::with_error_details(error.code(), error.to_string(), details)
+        let mut headers = MetadataMap::new();
+        match error {
+            // At random, so that those refused together do not return together.
+            Error::Overloaded(_) | Error::Backlogged => headers.insert(
+                "grpc-retry-pushback-ms",
+                rand::random_range(50..150_u32).into(),
+            ),
+            Error::UnknownEncoding => headers.insert(
+                "grpc-accept-encoding",
+                MetadataValue::from_static("gzip,identity"),
+            ),
+            _ => None,
+        };
+        Status::with_error_details_and_metadata(error.code(), error.to_string(), details, headers)
     }
 }
 

@@ -20,6 +20,9 @@ pub enum Helper {
     RequestId = b'r',
     Limiter = b't',
     EnvoyCounter = b'e',
+    /// Written and removed at once, for WAIT to wait on.
+    Marker = b'm',
+    ActiveBackend = b'b',
     Reservation = b'v',
     Lock = b's',
     TagIndex = b'g',
@@ -114,7 +117,7 @@ impl fmt::Display for Namespace {
 }
 
 /// A key or channel as Redis stores it, always inside a namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key(Bytes);
 
 impl Key {
@@ -138,6 +141,11 @@ impl Key {
     pub fn namespace(&self) -> Namespace {
         let prefix = String::from_utf8_lossy(self.split().0).into();
         Namespace { prefix }
+    }
+
+    /// No more than this many of its first bytes.
+    pub fn start(&self, length: usize) -> Key {
+        Key(Bytes::copy_from_slice(&self.0[..length.min(self.0.len())]))
     }
 
     pub fn shares_namespace(&self, other: &Key) -> bool {
@@ -183,8 +191,8 @@ impl Key {
 pub struct Prefix(Key);
 
 impl Prefix {
-    pub fn as_bytes(&self) -> &[u8] {
-        self.0.as_bytes()
+    pub fn into_bytes(self) -> Bytes {
+        self.0.0
     }
 
     pub fn covers_namespace(&self) -> bool {

@@ -14,8 +14,7 @@ pub const OWN_BINARY: &str = env!("CARGO_BIN_EXE_tallybox");
 pub fn launch(binary: &Path) -> Launch {
     Tallybox::launch()
         .without("--redis-timeout")
-        .env("BINARY", path::absolute(binary).unwrap())
-        .after_shell(r#"exec "$BINARY" "$@""#)
+        .binary(path::absolute(binary).unwrap())
 }
 
 /// Another server on the same Redis, which is a round trip away for as long as the proxy lives.

@@ -1,4 +1,4 @@
-//! One Redis deployment: its current topology and its health, both kept up to date.
+//! One Redis deployment: its topology, its health and its replicas, all kept up to date.
 
 use std::{
     sync::{
@@ -9,8 +9,8 @@ use std::{
 };
 
 use arc_swap::{ArcSwapOption, Guard};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
-use redis::cmd;
 use tokio::{
     select,
     sync::{Notify, watch},
@@ -18,22 +18,25 @@ use tokio::{
 };
 
 use super::{
-    connector::{Cause, Connector, Trouble},
-    discovery::{Discovery, first_answer, greet},
-    health::Health,
-    node::Node,
-    topology::Topology,
+    connection::{Connector, Node},
+    fault::{Fault, FaultKind},
+    health::{Health, check},
+    survey::{Eviction, survey},
+    topology::{Discovery, Topology},
 };
 use crate::config::{BackendConfig, Failover};
 
 /// However many calls ask for a fresh topology or check, neither comes more often than this.
 const LEAST_PAUSE: Duration = Duration::from_millis(20);
-const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
+const SURVEY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Deployment {
     pub name: String,
     pub weight: u32,
-    pub discovery: Discovery,
+    pub discovery: Arc<Discovery>,
+    settings: Failover,
+    allows_eviction: bool,
+    eviction: Mutex<Eviction>,
     /// Empty until the deployment has answered once.
     topology: ArcSwapOption<Topology>,
     health: Mutex<Health>,
@@ -48,11 +51,14 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    pub fn new(config: &BackendConfig, connector: Connector) -> Self {
+    pub fn new(config: &BackendConfig, connector: Connector, settings: &Failover) -> Self {
         Self {
             name: config.name.clone(),
             weight: config.weight,
             discovery: Discovery::new(&config.url, connector),
+            settings: settings.clone(),
+            allows_eviction: config.allow_eviction,
+            eviction: Mutex::default(),
             topology: ArcSwapOption::empty(),
             health: Mutex::default(),
             takes_calls: AtomicBool::new(false),
@@ -63,36 +69,59 @@ impl Deployment {
         }
     }
 
-    pub fn topology(&self) -> Guard<Option<Arc<Topology>>> {
-        self.topology.load()
-    }
-
-    /// Empty while the deployment is down, so that calls fail at once and unsent. A link
+    /// Empty while the deployment is down, so that calls fail at once and unsent. A sender
     /// alone cannot see to that: an idle one does not know that its node has stalled.
     pub fn topology_for_calls(&self) -> Guard<Option<Arc<Topology>>> {
         if self.takes_calls.load(Relaxed) {
-            return self.topology();
+            return self.topology.load();
         }
         self.missed.notify_one();
         Guard::default()
     }
 
-    /// For work that goes on across several trips.
-    pub fn current_topology(&self) -> Result<Arc<Topology>, Cause> {
+    /// For work that goes on across several round trips.
+    pub fn current_topology(&self) -> Result<Arc<Topology>, Fault> {
         self.topology_for_calls()
             .clone()
             .ok_or_else(|| self.unreached())
+    }
+
+    /// As last discovered, even while the deployment is down.
+    pub fn primaries(&self) -> Vec<Arc<Node>> {
+        let topology = self.topology.load();
+        topology
+            .as_ref()
+            .map_or_else(Vec::new, |it| it.primaries().to_vec())
     }
 
     pub fn health(&self) -> Health {
         self.health.lock().clone()
     }
 
+    pub fn is_healthy(&self) -> bool {
+        self.health.lock().is_healthy()
+    }
+
+    /// The fewest of any shard.
+    pub fn confirming_replicas(&self) -> usize {
+        let counts = self.primaries().into_iter();
+        let counts = counts.map(|primary| primary.endpoint.replicas.in_sync().unwrap_or(0));
+        (counts.min().unwrap_or(0)).min(self.discovery.connector.confirm_replicas)
+    }
+
+    pub fn eviction(&self) -> Eviction {
+        self.eviction.lock().clone()
+    }
+
+    pub fn evicts_unbidden(&self) -> bool {
+        self.objection_to(&self.eviction()).is_some()
+    }
+
     /// Why there is no topology for calls.
-    pub fn unreached(&self) -> Cause {
+    pub fn unreached(&self) -> Fault {
         self.health()
             .last_error
-            .unwrap_or_else(|| Cause::passing("it has not answered yet"))
+            .unwrap_or_else(|| Fault::transient("it has not answered yet"))
     }
 
     /// Asks for the topology to be fetched again soon.
@@ -109,89 +138,134 @@ impl Deployment {
     }
 
     /// Makes first contact. Fails only on what waiting cannot mend.
-    pub async fn start(&self, settings: &Failover) -> Result<(), Cause> {
+    pub async fn start(&self) -> Result<(), Fault> {
         self.discover().await;
-        self.check(settings).await;
-        self.health()
-            .last_error
-            .filter(|cause| cause.trouble == Trouble::Lasting)
-            .map_or(Ok(()), Err)
+        self.check().await;
+        let health = self.health();
+        match health.last_error.clone() {
+            Some(fault) if fault.kind == FaultKind::Permanent => return Err(fault),
+            Some(fault) if !health.takes_calls() => {
+                let (backend, error) = (&self.name, &*fault.text);
+                tracing::warn!(backend, error, "Redis is out of reach; still trying");
+                return Ok(());
+            }
+            _ => {}
+        }
+        self.survey()
+            .await
+            .map_or(Ok(()), |objection| Err(Fault::permanent(objection)))
+    }
+
+    /// Never returns.
+    pub async fn supervise(&self, after_check: impl Fn()) {
+        let connector = &self.discovery.connector;
+        let password = connector.password.clone();
+        tokio::join!(
+            self.keep_discovering(),
+            self.keep_checking(&after_check),
+            self.keep_surveying(&after_check),
+            join_all(password.map(|password| password.keep_fresh(connector.password_refresh))),
+        );
     }
 
     /// Apart from the checks, so that a primary that hangs cannot delay the news of its successor.
-    pub async fn keep_discovering(&self, health_interval: Duration) {
-        let interval = self.discovery.interval(health_interval);
+    async fn keep_discovering(&self) {
+        let interval = self.discovery.interval(self.settings.health_interval);
         loop {
             rest(interval, &self.doubted).await;
             self.discover().await;
         }
     }
 
-    pub async fn keep_checking(&self, settings: &Failover, after_check: impl Fn()) {
-        let mut pause = settings.health_interval;
+    async fn keep_checking(&self, after_check: impl Fn()) {
+        let mut pause = self.settings.health_interval;
         loop {
             let check = async {
                 rest(pause, &self.missed).await;
-                self.check(settings).await;
+                self.check().await;
             };
             pause = select! {
-                () = check => settings.health_interval,
+                () = check => self.settings.health_interval,
                 () = self.moved.notified() => Duration::ZERO,
             };
             after_check();
         }
     }
 
+    async fn keep_surveying(&self, after_survey: impl Fn()) {
+        loop {
+            sleep(SURVEY_INTERVAL).await;
+            if let Some(objection) = self.survey().await {
+                tracing::error!(backend = self.name, "{objection}");
+            }
+            after_survey();
+        }
+    }
+
     async fn discover(&self) {
         self.discoveries.send_modify(|count| *count += 1);
         match self.discovery.topology().await {
-            Ok(found) if self.topology().as_deref() == Some(&found) => {}
-            Ok(found) => {
-                let primaries: Vec<_> = found
-                    .primaries()
-                    .iter()
-                    .map(|primary| primary.address.to_string())
-                    .collect();
-                let before = self.topology.swap(Some(Arc::new(found)));
-                // A reshard changes the slot map hundreds of times, and the primaries hardly ever.
-                let earlier = before.iter().flat_map(|topology| topology.primaries());
-                if !earlier
-                    .map(|primary| primary.address.to_string())
-                    .eq(primaries.iter().cloned())
-                {
-                    tracing::info!(
-                        backend = self.name,
-                        primaries = primaries.join(","),
-                        "found Redis"
-                    );
-                    self.moved.notify_waiters();
-                }
-            }
+            Ok(found) if self.topology.load().as_deref() == Some(&found) => {}
+            Ok(found) => self.adopt(found),
             // The last topology may well still serve. The checks will tell.
-            Err(cause) => self.health.lock().last_error = Some(cause),
+            Err(fault) => self.health.lock().last_error = Some(fault),
         }
         self.discoveries.send_modify(|count| *count += 1);
     }
 
-    async fn check(&self, settings: &Failover) {
-        let limit = CHECK_TIMEOUT.max(self.discovery.connector.timeout / 2);
-        let outcome = timeout(limit, self.ping()).await;
-        let outcome = outcome.unwrap_or_else(|_| {
-            Err(Cause::passing(format!(
-                "no answer to a ping within {limit:?}"
-            )))
-        });
+    fn adopt(&self, topology: Topology) {
+        let (before, now) = (self.primaries(), topology.primaries().to_vec());
+        if let (false, [primary]) = (topology.is_cluster(), &now[..]) {
+            *primary.endpoint.write_probe.lock() = Some(self.discovery.connector.probe_key.clone());
+        }
+        // A deposed primary keeps its count, so that it confirms no write that is still on its way.
+        for promoted in now.iter().filter(|node| !before.contains(node)) {
+            promoted.endpoint.replicas.forget();
+        }
+        self.topology.store(Some(Arc::new(topology)));
+        // A reshard changes the slot map hundreds of times, and the primaries hardly ever.
+        if before == now {
+            return;
+        }
+        let primaries: Vec<_> = now.iter().map(|it| it.address().to_string()).collect();
+        tracing::info!(
+            backend = self.name,
+            primaries = primaries.join(","),
+            "found Redis"
+        );
+        self.moved.notify_waiters();
+    }
 
+    async fn check(&self) {
+        let outcome = match self.primaries() {
+            none if none.is_empty() => Err(self.unreached()),
+            primaries => check(primaries, self.discovery.connector.connect_timeout()).await,
+        };
         let mut health = self.health.lock();
-        health.record(outcome, &self.name, settings);
+        health.record(outcome, &self.name, &self.settings);
         self.takes_calls.store(health.takes_calls(), Relaxed);
     }
 
-    /// One primary that can serve is enough: a dead shard should fail only its own keys.
-    async fn ping(&self) -> Result<(), Cause> {
-        let topology = self.topology.load_full().ok_or_else(|| self.unreached())?;
-        let primaries = topology.primaries().to_vec();
-        first_answer(primaries, ping).await
+    /// Says so if it finds that Redis has begun to evict, and may not.
+    async fn survey(&self) -> Option<String> {
+        let (primaries, limit) = (self.primaries(), self.discovery.connector.connect_timeout());
+        let surveys = primaries.iter().map(|it| timeout(limit, survey(it)));
+        let found = (join_all(surveys).await.into_iter().flatten().flatten()).max()?;
+        let before = std::mem::replace(&mut *self.eviction.lock(), found.clone());
+        self.objection_to(&found).filter(|_| before != found)
+    }
+
+    fn objection_to(&self, eviction: &Eviction) -> Option<String> {
+        let (Eviction::Policy(policy), false) = (eviction, self.allows_eviction) else {
+            return None;
+        };
+        Some(format!(
+            "the backend `{}` has a memory limit and the policy {policy}, so it may silently drop \
+             counters, limits, locks and request ids. Set its `maxmemory-policy` to noeviction; or \
+             set `allow_eviction`, if it holds only a cache; or give the cache a Redis of its own, \
+             with `backend_group`",
+            self.name
+        ))
     }
 }
 
@@ -199,24 +273,4 @@ impl Deployment {
 async fn rest(interval: Duration, hurry: &Notify) {
     sleep(interval.min(LEAST_PAUSE)).await;
     _ = timeout(interval.saturating_sub(LEAST_PAUSE), hurry.notified()).await;
-}
-
-async fn ping(node: Arc<Node>) -> Result<(), Cause> {
-    let greeting = greet(&node).await?;
-    node.ask::<()>(&cmd("PING")).await?;
-    if greeting.is_replica {
-        return Err(Cause::read_only(format!("{} is a replica", node.address)));
-    }
-    if greeting.clustered
-        && !node
-            .ask::<String>(cmd("CLUSTER").arg("INFO"))
-            .await?
-            .contains("cluster_state:ok")
-    {
-        return Err(Cause::passing(format!(
-            "{} says that the cluster is down",
-            node.address
-        )));
-    }
-    Ok(())
 }

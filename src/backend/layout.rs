@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use redis::cmd;
 
-use super::{Backends, digest::stable_hash, node::Node, topology::Topology};
-use crate::error::{Error, Result};
+use super::{Group, connection::Node, digest::stable_hash, topology::Topology};
+use crate::{
+    command::Command,
+    error::{Error, Result},
+};
 
 const MOST_SWEEPS: u64 = 8;
 
@@ -19,8 +21,11 @@ pub struct Layout {
 
 impl Layout {
     /// As last discovered, which says nothing of migrations.
-    pub fn known(backends: &Backends) -> Result<Self> {
-        let topology = backends.active().1.current_topology()?;
+    pub fn known(group: &Group) -> Result<Self> {
+        let topology = group.active().1.current_topology()?;
+        if !topology.is_whole() {
+            return Err(incomplete());
+        }
         let primaries = topology.primaries().iter();
         let mut nodes: Vec<_> = primaries.cloned().collect();
         nodes.sort_by_key(|node| node.id);
@@ -32,23 +37,29 @@ impl Layout {
     }
 
     /// Asked afresh if the active deployment is a cluster.
-    pub async fn fresh(backends: &Backends) -> Result<Self> {
-        let deployment = backends.active().1;
+    pub async fn fresh(group: &Group) -> Result<Self> {
+        let deployment = group.active().1;
         if !deployment.current_topology()?.is_cluster() {
-            return Self::known(backends);
+            return Self::known(group);
         }
         deployment.rediscover().await;
-        let mut layout = Self::known(backends)?;
+        let mut layout = Self::known(group)?;
 
         // Only the two nodes concerned know of a migration, so each primary is asked.
-        let (primaries, question) = (layout.nodes.clone(), cmd("CLUSTER").arg("NODES").take());
-        let views = try_join_all(primaries.iter().map(|node| node.ask::<String>(&question)));
+        let (primaries, question) = (
+            layout.nodes.clone(),
+            Command::keyless("CLUSTER").arg("NODES"),
+        );
+        let views = try_join_all(
+            primaries
+                .iter()
+                .map(|node| node.ask::<String>(question.clone())),
+        );
         for (source, view) in primaries.iter().zip(views.await?) {
-            for (host, port) in migration_targets(&view) {
+            for (host, port) in migration_targets(&view, source.endpoint.host()) {
                 layout.migrating = true;
-                layout
-                    .nodes
-                    .push(deployment.discovery.node(source, host, port));
+                let target = deployment.discovery.nodes.named_by(source, host, port);
+                layout.nodes.push(target.ok_or_else(incomplete)?);
             }
         }
         layout.nodes.sort_by_key(|node| node.id);
@@ -105,15 +116,29 @@ impl Sweep {
     }
 }
 
-/// In `CLUSTER NODES`, a line is `<id> <host>:<port>@<bus port> ...`, and the answering node's own
-/// ends with `[<slot>->-<id>]` for each slot that it is giving away.
-fn migration_targets(view: &str) -> impl Iterator<Item = (&str, u16)> {
-    let ids = view
-        .split_whitespace()
-        .filter_map(|word| word.split_once("->-")?.1.strip_suffix(']'));
-    ids.filter_map(|id| {
-        let line = view.lines().find_map(|line| line.strip_prefix(id))?;
-        let (host, port) = line.trim_start().split_once('@')?.0.rsplit_once(':')?;
+fn incomplete() -> Error {
+    Error::RedisUnavailable("some slots have no primary whose address is known".into())
+}
+
+/// In `CLUSTER NODES`, a line is `<id> <ip>:<port>@<bus port>,<host name> <flags> ...`, and the
+/// answering node's own ends with `[<slot>->-<id>]` for each slot that it is giving away.
+///
+/// If that node was reached by its host name, the cluster prefers names, and so the others go by theirs.
+fn migration_targets<'a>(view: &'a str, reached_at: &str) -> impl Iterator<Item = (&'a str, u16)> {
+    let address = |line: &'a str| line.split(' ').nth(1);
+    let host_name = |address: &'a str| address.split(',').nth(1).filter(|it| !it.is_empty());
+    let own = view.lines().find(|line| line.contains("myself"));
+    let prefers_names = own.and_then(address).and_then(host_name) == Some(reached_at);
+
+    let words = view.split_whitespace();
+    let ids = words.filter_map(|word| word.split_once("->-")?.1.strip_suffix(']'));
+    ids.filter_map(move |id| {
+        let address = address(view.lines().find(|line| line.starts_with(id))?)?;
+        let (ip, port) = address.split_once('@')?.0.rsplit_once(':')?;
+        let host = match prefers_names {
+            true => host_name(address).unwrap_or("?"),
+            false => ip,
+        };
         Some((host, port.parse().ok()?))
     })
 }

@@ -1,35 +1,35 @@
-//! Redis, in any topology, behind one interface: an [`Exchange`] takes commands and gives replies.
+//! Redis, in any topology, behind one interface: an [`Executor`] takes commands and gives replies.
 //!
 //! ```text
-//! exchange     rounds of commands: routing, order, retries; `sizing` bounds their replies
-//! failover     which deployment is active
-//! deployment   its health, and its `topology` as `discovery` finds it
-//! node         one server, with two links for each worker
-//! link         one shared connection from the `connector`, which packs jobs into a `trip`
+//! executor     drives one call's `schedule`, which decides what to send, in what order, and when again
+//! backends     the groups; each `group` has an active backend, by `agreement` with other replicas
+//! deployment   one backend: its `health`, a `survey` of its primaries, and its `topology`
+//! connection   the way to one node: pools, fair queues, pipelines and confirmation by replicas
 //! ```
 
-mod connector;
+mod agreement;
+mod backends;
+mod connection;
 mod deployment;
 pub mod digest;
-mod discovery;
 mod embedded;
-mod exchange;
-mod failover;
+mod executor;
+mod fault;
+mod group;
 mod health;
 mod layout;
-mod link;
-mod node;
-mod password;
 pub mod pubsub;
+mod request;
+mod routes;
 pub mod scan;
-mod sizing;
+mod schedule;
+mod survey;
 mod topology;
-mod trip;
-mod wire;
 
 pub use self::{
+    backends::Backends,
     embedded::Embedded,
-    exchange::{Caller, Exchange},
-    failover::Backends,
+    executor::{Caller, Executor},
+    group::Group,
     layout::{Layout, Sweep},
 };

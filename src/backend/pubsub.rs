@@ -4,12 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use deadpool_redis::Connection;
-use prometheus_client::metrics::gauge::Gauge;
 use redis::{PushKind, RedisError, Value, cmd};
 use tokio::{select, sync::Notify, time::interval};
 
-use super::{Backends, discovery::first_answer, node::Node};
-use crate::error::{Error, Result};
+use super::{
+    Group,
+    connection::{Node, Pool},
+    topology::first_answer,
+};
+use crate::{
+    command::Refusal,
+    error::{Error, Result},
+};
 
 /// How often the connection is checked, since one that only listens never notices silence.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -32,16 +38,17 @@ pub struct Listener {
     node: Arc<Node>,
     closed: Arc<Notify>,
     checks: tokio::time::Interval,
-    gauge: Gauge,
+    generation: u64,
+    _pool: Pool,
 }
 
 impl Listener {
     /// Connects to a primary of the active deployment. Any will do, as a cluster tells them all.
     pub async fn connect(
-        backends: &Backends,
+        group: &Group,
         deliver: impl Fn(Message) + Clone + Send + Sync + 'static,
     ) -> Result<Self> {
-        let deployment = backends.active().1;
+        let deployment = group.active().1;
         let topology = deployment.current_topology()?;
         let primaries = topology.primaries().to_vec();
 
@@ -52,28 +59,19 @@ impl Listener {
                 PushKind::Disconnection => on_close.notify_one(),
                 kind => message(&kind, push.data).into_iter().for_each(&deliver),
             };
-            Ok((
-                deployment
-                    .discovery
-                    .connector
-                    .connect(&node.address, on_push)
-                    .await?,
+            let (pool, generation) = (node.listening(on_push), node.endpoint.generation());
+            let mut checks = interval(CHECK_INTERVAL);
+            checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+            Ok(Self {
+                connection: pool.get().await?,
                 node,
                 closed,
-            ))
+                checks,
+                generation,
+                _pool: pool,
+            })
         };
-        let (connection, node, closed) = first_answer(primaries, attempt).await?;
-        let gauge = backends.metrics.redis_connections.clone();
-        gauge.inc();
-        let mut checks = interval(CHECK_INTERVAL);
-        checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        Ok(Self {
-            connection,
-            node,
-            closed,
-            checks,
-            gauge,
-        })
+        Ok(first_answer(primaries, attempt).await?)
     }
 
     /// Returns once Redis has confirmed it.
@@ -108,23 +106,19 @@ impl Listener {
     }
 
     /// Whether the connection answers, and still leads to a primary of the active deployment.
-    pub async fn is_sound(&mut self, backends: &Backends) -> bool {
-        let topology = backends.active().1.topology().clone();
-        let mut primaries = topology.iter().flat_map(|topology| topology.primaries());
-        primaries.any(|primary| Arc::ptr_eq(primary, &self.node))
+    pub async fn is_sound(&mut self, group: &Group) -> bool {
+        group.active().1.primaries().contains(&self.node)
+            && self.generation == self.node.endpoint.generation()
             && cmd("PING").exec_async(&mut self.connection).await.is_ok()
     }
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.gauge.dec();
-    }
-}
-
 fn explain(error: RedisError) -> Error {
-    match error.code() {
-        Some("NOPERM" | "ERR") => Error::RedisRefused(error.to_string().into()),
+    let refusal = error.code().zip(error.detail());
+    match refusal.map(|(code, details)| Refusal::classify(code, details)) {
+        Some(Refusal::Forbidden | Refusal::Failed(_)) => {
+            Error::RedisRefused(error.to_string().into())
+        }
         _ => Error::RedisUnavailable(error.to_string().into()),
     }
 }

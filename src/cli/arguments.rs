@@ -46,6 +46,11 @@ pub enum Action {
     },
     /// Validate the settings and every file that they name, without serving
     Check,
+    /// Make a backend the active one of its group, on every replica that has these settings
+    Switch {
+        /// Its name in the settings file
+        backend: String,
+    },
 }
 
 /// The command line's definition, with a variable for each flag.

@@ -49,9 +49,18 @@ fn run() -> Result<()> {
     let outcome = runtime.block_on(async {
         match invocation.action.take() {
             Some(Action::Health { service }) => health::probe(&invocation.settings, service).await,
-            Some(Action::Check) => server::check(&invocation.into_config()?)
-                .await
-                .map(|()| println!("The settings are valid.")),
+            Some(Action::Check) => {
+                let config = invocation.into_config()?;
+                logs::init(&config.settings.serving);
+                server::check(&config).await?;
+                println!("The settings are valid.");
+                Ok(())
+            }
+            Some(Action::Switch { backend }) => {
+                server::switch(&invocation.into_config()?, &backend).await?;
+                println!("Replicas that can reach `{backend}` will now use it.");
+                Ok(())
+            }
             None => {
                 let config = invocation.into_config()?;
                 logs::init(&config.settings.serving);

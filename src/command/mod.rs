@@ -1,22 +1,28 @@
 //! Redis commands as data: their arguments, their key, and what it takes to run them safely.
 
+mod errors;
 mod once;
 mod reply;
 mod script;
+pub mod sequence;
 
 use std::{iter, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
 pub use self::{
+    errors::Refusal,
     once::{Fingerprint, RequestId},
-    reply::{ITEM_OVERHEAD, Reply, refusal},
-    script::{CLOCK, DIGITS, ONCE, Script},
+    reply::{ITEM_OVERHEAD, Reply},
+    script::{CLOCK, DIGITS, NESTED, ONCE, Script},
 };
 use crate::namespace::Key;
 
 /// What a result takes in a gRPC reply, stored data aside; an error with no message fits too.
 pub const RESULT_OVERHEAD: usize = 64;
+
+/// The most arguments of a plain command that a script runs. Lua's `unpack` fails near 8,000.
+pub const MOST_NESTED_ARGS: usize = 4000;
 
 #[derive(Clone, Debug)]
 pub struct Command {
@@ -35,7 +41,11 @@ pub struct Command {
     pub preparatory: bool,
     /// The most that its result takes in a gRPC reply, stored data aside.
     pub overhead: usize,
-    /// Run after it if its caller leaves before its reply comes.
+    /// Whether it is a write that a failover may as well lose, and so need not wait for replicas.
+    expendable: bool,
+    /// How long it recognises its own repeat, if not for as long as that matters.
+    pub remembered_for: Option<Duration>,
+    /// Run after it if its caller leaves without its result.
     pub undo: Vec<Arc<Command>>,
 }
 
@@ -83,12 +93,19 @@ impl Command {
             yields: Yields::Nothing,
             preparatory: false,
             overhead: RESULT_OVERHEAD,
+            expendable: false,
+            remembered_for: None,
             undo: Vec::new(),
         }
     }
 
     pub fn write(verb: impl Into<Verb>, key: Key) -> Self {
         Self::read(verb, key).effect(Effect::Write)
+    }
+
+    /// A question that goes to a node of the server's choosing.
+    pub fn keyless(name: &'static str) -> Self {
+        Self::read(name, Key::default()).on_keys([])
     }
 
     pub fn get(key: Key) -> Self {
@@ -136,6 +153,16 @@ impl Command {
     pub fn preparatory(mut self) -> Self {
         self.preparatory = true;
         self.without_overhead()
+    }
+
+    pub fn expendable(mut self) -> Self {
+        self.expendable = true;
+        self
+    }
+
+    /// Whether it is answered only once the replicas have it.
+    pub fn is_confirmed(&self) -> bool {
+        self.effect != Effect::Read && !self.expendable
     }
 
     pub fn undone_by(mut self, undo: Command) -> Self {

@@ -60,6 +60,7 @@ impl Command {
         };
         Self {
             overhead: self.overhead,
+            remembered_for: Some(retention),
             own_args: self.own_args,
             ..Self::read(script, self.key.clone())
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use redis::{ServerError, Value};
+use redis::Value;
 
 use crate::error::{Error, Result};
 
@@ -17,7 +17,7 @@ pub struct Reply(Value);
 impl Reply {
     pub fn new(value: Value) -> Result<Self> {
         match value {
-            Value::ServerError(error) => Err(refusal(&error)),
+            Value::ServerError(error) => Err((&error).into()),
             value => Ok(Self(value)),
         }
     }
@@ -127,14 +127,15 @@ impl Reply {
 
     /// The most that the stored data in it takes in a gRPC reply.
     pub fn size(&self) -> usize {
-        fn size(value: &Value) -> usize {
-            match value {
-                Value::BulkString(bytes) => bytes.len() + ITEM_OVERHEAD,
-                Value::Array(items) => items.iter().map(size).sum(),
-                _ => 0,
-            }
+        Self::size_of(&self.0)
+    }
+
+    pub fn size_of(value: &Value) -> usize {
+        match value {
+            Value::BulkString(bytes) => bytes.len() + ITEM_OVERHEAD,
+            Value::Array(items) => items.iter().map(Self::size_of).sum(),
+            _ => 0,
         }
-        size(&self.0)
     }
 }
 
@@ -144,35 +145,4 @@ fn parse<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
 
 fn unexpected() -> Error {
     Error::RedisRefused("its reply was not of the expected form".into())
-}
-
-/// What an error reply means for the caller.
-pub fn refusal(error: &ServerError) -> Error {
-    let details = error.details().unwrap_or_default();
-    // Redis appends " script: <digest>, on <line>" to an error raised inside a script.
-    let details = match details.rsplit_once(" script: ") {
-        Some((cause, place)) if place.contains("on @") => cause,
-        _ => details,
-    };
-    let described = || format!("{} {details:.200}", error.code()).into();
-    match error.code() {
-        "WRONGTYPE" => Error::WrongType,
-        "OOM" => Error::RedisOutOfMemory,
-        "OVERSIZE" => Error::ReplyTooLarge,
-        "REUSED" => Error::RequestIdReused,
-        "NOTUTF8" => Error::NotUtf8("value"),
-        "CROWDED" => Error::invalid(
-            "rules",
-            "adds to too many rules in use on this key and subkey",
-        ),
-        "CROSSSLOT" => Error::CrossSlot,
-        "ERR" if details.contains("not an integer") => Error::NotAnInteger,
-        "ERR" if details.contains("would overflow") => Error::CounterOverflow,
-        // Redis says each of these before it changes anything, and none is the caller's doing.
-        "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "LOADING" | "READONLY" | "NOSCRIPT"
-        | "MASTERDOWN" | "BUSY" | "NOREPLICAS" | "MISCONF" | "NOAUTH" | "WRONGPASS" => {
-            Error::RedisUnavailable(described())
-        }
-        _ => Error::RedisRefused(described()),
-    }
 }

@@ -10,6 +10,9 @@ use super::ITEM_OVERHEAD;
 /// Defines `now_ms()`.
 pub const CLOCK: &str = include_str!("clock.lua");
 
+/// Defines `unnest`, `size` and `is_oversize`.
+pub const NESTED: &str = include_str!("nested.lua");
+
 /// Defines `digits()`, for every computed number that goes to a command.
 pub const DIGITS: &str = include_str!("digits.lua");
 
@@ -88,6 +91,11 @@ impl Script {
 
     pub fn is_once(&self) -> bool {
         self.name == ONCE.name
+    }
+
+    pub fn can_call(&self, script: &Script) -> bool {
+        let is_callee = |script: &Script| self.callees.iter().any(|it| it.name == script.name);
+        is_callee(script) && script.callees.iter().all(|inner| is_callee(inner))
     }
 
     pub fn is_mergeable(&self) -> bool {

@@ -7,11 +7,16 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::{RedisUrl, file::BackendTable, settings::Redis};
 
+pub const DEFAULT_GROUP: &str = "default";
+
 #[derive(Clone)]
 pub struct BackendConfig {
     pub name: String,
     pub url: RedisUrl,
     pub weight: u32,
+    pub group: String,
+    pub allow_eviction: bool,
+    pub tls_name: Option<String>,
     pub password: Option<PasswordSource>,
     pub ca: Option<PathBuf>,
     /// A client certificate and its key.
@@ -81,6 +86,9 @@ impl BackendConfig {
             name: table.name,
             url,
             weight: table.weight,
+            group: table.group.unwrap_or_else(|| DEFAULT_GROUP.into()),
+            allow_eviction: table.allow_eviction.unwrap_or(settings.allow_eviction),
+            tls_name: table.tls_name.or(settings.redis_tls_name),
             password,
             ca,
             identity,

@@ -31,6 +31,9 @@ pub struct NamespaceTable {
     /// `Some(None)` for "never".
     #[serde(default, deserialize_with = "duration_or_never")]
     pub default_ttl: Option<Option<Duration>>,
+    pub backend_group: Option<String>,
+    #[serde(default, deserialize_with = "count_or_all")]
+    pub confirm_replicas: Option<usize>,
     #[serde(default)]
     pub policies: HashMap<String, Vec<RuleTable>>,
 }
@@ -64,6 +67,9 @@ pub struct BackendTable {
     pub url: SecretString,
     #[serde(default)]
     pub weight: u32,
+    pub group: Option<String>,
+    pub allow_eviction: Option<bool>,
+    pub tls_name: Option<String>,
     pub password_file: Option<PathBuf>,
     pub password_command: Option<SecretString>,
     pub ca: Option<PathBuf>,
@@ -147,4 +153,10 @@ fn duration_or_never<'de, D: Deserializer<'de>>(
         .transpose()
         .map(Some)
         .map_err(serde::de::Error::custom)
+}
+
+fn count_or_all<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
+    let count = scalar(("confirm_replicas".into(), toml::Value::deserialize(input)?));
+    let count = count.and_then(|(_, text)| parse::count_or_all(&text));
+    count.map(Some).map_err(serde::de::Error::custom)
 }

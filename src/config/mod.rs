@@ -2,6 +2,7 @@
 
 mod backend;
 mod file;
+mod groups;
 pub mod parse;
 mod policy;
 mod redis_url;
@@ -9,6 +10,8 @@ mod settings;
 
 use std::{
     collections::{HashMap, HashSet},
+    num::NonZeroUsize,
+    thread,
     time::Duration,
 };
 
@@ -19,7 +22,7 @@ pub use self::{
     backend::{BackendConfig, PasswordSource},
     file::{Access, ClientTable, File},
     policy::{Policies, Policy},
-    redis_url::RedisUrl,
+    redis_url::{RedisUrl, Sentinels},
     settings::*,
 };
 use crate::namespace::Namespace;
@@ -71,6 +74,7 @@ impl Config {
         config.check_exposure()?;
         config.check_tls()?;
         config.check_limits()?;
+        config.check_groups()?;
         Ok(config)
     }
 
@@ -80,6 +84,16 @@ impl Config {
             .get(namespace)
             .and_then(|table| table.default_ttl);
         own.unwrap_or(self.settings.data.default_ttl)
+    }
+
+    pub fn workers(&self) -> usize {
+        let cores = || thread::available_parallelism().ok();
+        (self.settings.serving.workers.or_else(cores)).map_or(1, NonZeroUsize::get)
+    }
+
+    /// Whether the settings name a namespace.
+    pub fn names(&self, namespace: &Namespace) -> bool {
+        *namespace == self.settings.data.namespace || self.namespaces.contains_key(namespace)
     }
 
     /// Whether a newer settings file differs in what only a restart takes up.

@@ -60,3 +60,11 @@ pub fn secret_file(path: &Path) -> Result<SecretString> {
     let read = || secret(&fs::read_to_string(path)?);
     read().with_context(|| format!("cannot read a secret from {}", path.display()))
 }
+
+/// A number from zero, or `all` for the largest.
+pub fn count_or_all(text: &str) -> Result<usize> {
+    match text {
+        "all" => Ok(usize::MAX),
+        number => number.parse().context("must be all, or a number from 0"),
+    }
+}

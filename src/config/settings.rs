@@ -5,7 +5,7 @@ use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 use clap::{Args, ValueEnum};
 use secrecy::SecretString;
 
-use super::parse::{count, duration, size, socket_address};
+use super::parse::{count, count_or_all, duration, size, socket_address};
 use crate::namespace::Namespace;
 
 #[derive(Args, Clone, Debug)]
@@ -35,7 +35,7 @@ pub struct Serving {
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Where to serve gRPC
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:50051", value_parser = socket_address)]
+    #[arg(long, value_name = "ADDRESS", default_value = option_env!("TALLYBOX_BUILD_LISTEN").unwrap_or("127.0.0.1:50051"), value_parser = socket_address)]
     pub listen: SocketAddr,
     /// Also serve gRPC on this Unix socket, without TLS
     #[arg(long, value_name = "PATH")]
@@ -53,7 +53,7 @@ pub struct Serving {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub drain_timeout: Duration,
     /// How log lines are written to standard error
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    #[arg(long, value_name = "FORMAT", default_value = option_env!("TALLYBOX_BUILD_LOG_FORMAT").unwrap_or("text"))]
     pub log_format: LogFormat,
     /// One of error, warn, info and debug, which logs every call
     #[arg(long, value_name = "LEVEL", default_value = "info")]
@@ -92,6 +92,15 @@ pub struct Redis {
     /// Longest wait for a reply, and longest time spent on the retries of one call
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration)]
     pub redis_timeout: Duration,
+    /// How many in-sync replicas must have a write before it is answered: all, or at most this many
+    #[arg(long, value_name = "COUNT", default_value = "all", value_parser = count_or_all)]
+    pub confirm_replicas: usize,
+    /// Refuse writes while fewer replicas than this are in sync
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    pub min_confirm_replicas: usize,
+    /// Use a Redis that evicts keys when it is full, and so can lose counters, limits and locks
+    #[arg(long)]
+    pub allow_eviction: bool,
     /// Read the Redis password from this file
     #[arg(long, value_name = "FILE")]
     pub redis_password_file: Option<PathBuf>,
@@ -104,6 +113,9 @@ pub struct Redis {
     /// Trust this PEM authority for rediss://, instead of the system's roots
     #[arg(long, value_name = "FILE")]
     pub redis_ca: Option<PathBuf>,
+    /// The name on the certificates of nodes that are known by IP address; the URL's unless given
+    #[arg(long, value_name = "NAME")]
+    pub redis_tls_name: Option<String>,
     /// PEM client certificate to show Redis
     #[arg(long, value_name = "FILE")]
     pub redis_cert: Option<PathBuf>,
@@ -167,6 +179,12 @@ pub struct Envoy {
     /// Have Envoy add the RateLimit-Limit, -Remaining and -Reset headers to responses
     #[arg(long)]
     pub envoy_headers: bool,
+    /// Count every descriptor, and deny none
+    #[arg(long)]
+    pub envoy_shadow_mode: bool,
+    /// Charge none of a call's descriptors if the call is denied; an allowed call takes two round trips
+    #[arg(long)]
+    pub envoy_all_or_nothing: bool,
 }
 
 #[derive(Args, Clone, Debug)]
@@ -190,10 +208,10 @@ pub struct Limits {
     /// Most operations, and most guards, in a Transaction
     #[arg(long, value_name = "COUNT", default_value = "128", value_parser = count)]
     pub max_transaction_operations: usize,
-    /// Most calls in flight, open streams included; a connection may hold as many as it leaves free
+    /// Most calls in flight, open streams included
     #[arg(long, value_name = "COUNT", default_value = "32768", value_parser = count)]
     pub max_calls: usize,
-    /// Most bytes of requests and replies held at once; a connection may hold as much as it leaves free
+    /// Most bytes of requests and replies held at once
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     pub max_bytes_in_flight: usize,
     /// Most open Subscribe streams
@@ -210,7 +228,7 @@ pub struct Limits {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Connections")]
 pub struct Connections {
-    /// Most open connections
+    /// Most open connections; those that have shown no credential give way to new ones
     #[arg(long, value_name = "COUNT", default_value = "16384", value_parser = count)]
     pub max_connections: usize,
     /// Most concurrent HTTP/2 streams on one connection
@@ -231,4 +249,12 @@ pub struct Connections {
     /// Ask clients to reconnect after this long, give or take a tenth, so that load spreads
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub max_connection_age: Option<Duration>,
+}
+
+#[cfg(test)]
+impl Limits {
+    pub fn defaults() -> Self {
+        let matches = Self::augment_args(clap::Command::new("")).get_matches_from([""]);
+        clap::FromArgMatches::from_arg_matches(&matches).unwrap()
+    }
 }

@@ -1,26 +1,34 @@
-//! One admitted call, and the running of its operations.
+//! One admitted call: whose it is, what it holds, and what ends it.
 
-use std::{future::pending, sync::Arc};
+use std::{
+    future::pending,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use opentelemetry::trace::SpanContext;
+use parking_lot::Mutex;
 use tokio::{
     select,
     time::{Instant, sleep_until},
 };
+use tonic::Status;
 
-use super::{Engine, Rpc, Session};
+use super::{Engine, Observation, Rpc, Session, session::Tenancy};
 use crate::{
     auth::Credential,
-    backend::{Caller, Exchange},
-    capacity::Admission,
-    command::Command,
-    config::Access,
+    backend::{Caller, Group},
+    capacity::{Account, Charge, Permit, Resource},
+    config::Limits,
     error::{Error, Result},
     namespace::Namespace,
-    ops::{self, Batch, EnvoyCheck, Procedure, Progress, Scope, Transaction},
-    pb::{self, envoy::service::ratelimit::v3 as envoy},
-    telemetry::metrics::Tally,
+    ops::Scope,
 };
+
+/// A stream whose buffers have grown past this gives them back when bytes are short, by ending.
+const LARGE_BUFFERS: usize = 64 << 10;
 
 /// What a request's headers say.
 pub struct Headers<'a> {
@@ -32,45 +40,50 @@ pub struct Headers<'a> {
 
 pub struct Call {
     pub session: Arc<Session>,
-    pub admission: Admission,
-    pub rpc: &'static str,
-    pub(super) namespace: Namespace,
-    pub(super) deadline: Option<Instant>,
+    pub rpc: Rpc,
+    pub deadline: Option<Instant>,
+    pub(super) tenancy: Arc<Tenancy>,
     pub(super) span: Option<Box<SpanContext>>,
     pub(super) has_trace_parent: bool,
-    access: Access,
     credential: Credential,
+    /// Its requests, commands and replies. Commands that outlive the call keep this alive.
+    charge: Arc<Charge>,
+    /// tonic's buffers grow to fit the largest message each way, and last as long as the call.
+    request_buffer: AtomicUsize,
+    reply_buffer: AtomicUsize,
+    last_request_size: AtomicUsize,
+    failure: Mutex<Option<Box<Error>>>,
+    _permit: Permit,
 }
 
 impl Call {
-    /// Every call but a health check begins here.
+    /// Every call but health and reflection begins here.
     pub fn admit(
-        session: Arc<Session>,
-        rpc: &Rpc,
+        session: &Arc<Session>,
         headers: Headers<'_>,
-        span: Option<&SpanContext>,
+        observation: &mut Observation<'_>,
     ) -> Result<Self> {
         let credential = Credential::from_header(headers.authorization);
-        let (namespace, access) = session.authorize(&credential, || {
-            let name = headers
-                .namespace
-                .map(|name| String::from_utf8_lossy(name).parse());
-            name.transpose().map_err(|_| {
-                Error::invalid("tallybox-namespace", "must match [A-Za-z0-9_.-]{1,64}")
-            })
-        })?;
-        let admission = session.account.admit()?;
-        let span = span.cloned().map(Box::new);
+        let tenancy = session.authorize(&credential, headers.namespace)?;
+        observation.attribute(tenancy.tenant.clone(), headers.deadline);
+        let rpc = observation.rpc;
+        if (tenancy.tenant.rpc(rpc, &session.engine)).is_refused(observation.started) {
+            return Err(Error::Backlogged);
+        }
         Ok(Self {
-            session,
-            admission,
-            rpc: rpc.name,
-            namespace,
+            _permit: tenancy.account.admit(Resource::Calls)?,
+            charge: Arc::new(tenancy.account.charge()),
+            session: session.clone(),
+            rpc,
             deadline: headers.deadline,
+            tenancy,
+            span: observation.span().cloned().map(Box::new),
             has_trace_parent: headers.has_trace_parent,
-            span,
-            access,
             credential,
+            request_buffer: AtomicUsize::new(0),
+            reply_buffer: AtomicUsize::new(0),
+            last_request_size: AtomicUsize::new(0),
+            failure: Mutex::default(),
         })
     }
 
@@ -78,131 +91,83 @@ impl Call {
         &self.session.engine
     }
 
+    pub fn limits(&self) -> &Limits {
+        &self.engine().config.settings.limits
+    }
+
+    pub(super) fn namespace(&self) -> &Namespace {
+        &self.tenancy.namespace
+    }
+
+    pub(super) fn account(&self) -> &Arc<Account> {
+        &self.tenancy.account
+    }
+
+    pub(super) fn group(&self) -> &Group {
+        &self.engine().backends.groups()[self.tenancy.group]
+    }
+
     pub(super) fn scope(&self) -> Scope<'_> {
         Scope {
-            namespace: &self.namespace,
-            access: self.access,
+            namespace: self.namespace(),
+            access: self.tenancy.client.access,
             config: &self.engine().config,
         }
     }
 
     pub(super) fn caller(&self) -> Caller<'_> {
-        let Session {
-            engine,
-            account,
-            worker,
-            ..
-        } = &*self.session;
         Caller {
-            backends: &engine.backends,
-            traces: engine.traces.as_ref(),
-            account,
-            worker: *worker,
+            group: self.group(),
+            traces: self.engine().traces.as_ref(),
+            top: &self.engine().top,
+            charge: &self.charge,
+            worker: self.session.worker,
             deadline: self.deadline,
+            confirm_replicas: self.tenancy.confirm_replicas,
         }
     }
 
-    /// Runs the commands of one reply. They are group 0 of the exchange.
-    pub(super) async fn exchange(
-        &self,
-        commands: impl IntoIterator<Item = Command>,
-        taken: usize,
-    ) -> Result<Exchange<'_>> {
-        let mut exchange = Exchange::new(self.caller());
-        let group = exchange.add(commands, taken, self.span.as_deref())?;
-        exchange.finish(group).await;
-        Ok(exchange)
-    }
-
-    pub async fn run<O: Procedure>(&self, op: O) -> Result<O::Response> {
-        let mut tally = Tally::default();
-        let response = self.run_with(op, &mut tally).await;
-        self.engine().metrics.count(tally);
-        response
-    }
-
-    pub(super) async fn run_with<O: Procedure>(
-        &self,
-        op: O,
-        tally: &mut Tally,
-    ) -> Result<O::Response> {
-        let mut commands = Vec::with_capacity(1);
-        let pending = ops::plan(op, &self.scope(), &mut commands)?;
-        let mut exchange = self.exchange(commands, 0).await?;
-        let progress = ops::decode::<O>(pending, &mut exchange.results(0), tally)?;
-        self.complete(progress).await
-    }
-
-    /// Takes the further round trips that an operation or a batch needs, if any.
-    pub(super) async fn complete<R>(&self, mut progress: Progress<R>) -> Result<R> {
-        loop {
-            let (commands, next) = match progress {
-                Progress::Done(response) => return Ok(response),
-                Progress::Continue(commands, next) => (commands, next),
-            };
-            let count = commands.len();
-            // Boxed, to keep it out of every call's future.
-            let mut exchange = Box::pin(self.exchange(commands, 0)).await;
-            progress = self.tallying(|_, failed| match &mut exchange {
-                Ok(exchange) => next.resume(&mut exchange.results(0), failed),
-                // Something may have been applied by now, so the operations fail one by one.
-                Err(error) => {
-                    next.resume(&mut std::iter::repeat_n(Err(error.clone()), count), failed)
-                }
-            })?;
+    /// Counts a request's bytes as they come.
+    pub fn buffer_request(&self, bytes: usize) -> Result<()> {
+        let more = bytes.saturating_sub(self.request_buffer.load(Relaxed));
+        if more > 0 {
+            self.charge.try_add(more)?;
+            self.request_buffer.store(bytes, Relaxed);
         }
+        Ok(())
     }
 
-    pub async fn batch(&self, request: pb::BatchRequest) -> Result<pb::BatchResponse> {
-        let (batch, commands) = Batch::plan(request.operations, &self.scope())?;
-        let mut exchange = self.exchange(commands, batch.overhead()).await?;
-        let progress =
-            self.tallying(|tally, failed| batch.decode(exchange.results(0), tally, failed));
-        let results = self.complete(progress).await?;
-        Ok(pb::BatchResponse { results })
+    /// Counts a whole request.
+    pub fn received(&self, bytes: usize) -> Result<()> {
+        self.tenancy.tenant.metrics.received.inc_by(bytes as u64);
+        self.last_request_size.store(bytes, Relaxed);
+        self.buffer_request(bytes)
     }
 
-    pub async fn transaction(
-        &self,
-        request: pb::TransactionRequest,
-    ) -> Result<pb::TransactionResponse> {
-        let (transaction, command) = Transaction::plan(request, &self.scope())?;
-        let reply = self
-            .exchange(command, 0)
-            .await?
-            .results(0)
-            .next()
-            .transpose()?;
-        self.tallying(|tally, failed| {
-            transaction.decode(reply, self.session.account.charge(), tally, failed)
-        })
+    pub(super) fn last_request_size(&self) -> usize {
+        self.last_request_size.load(Relaxed)
     }
 
-    pub async fn should_rate_limit(
-        &self,
-        request: envoy::RateLimitRequest,
-    ) -> Result<envoy::RateLimitResponse> {
-        let check = EnvoyCheck::new(&request, &self.engine().envoy_limits.load(), &self.scope())?;
-        self.run(check).await
+    /// Counts a frame of replies until the charge is dropped.
+    pub fn sending(&self, bytes: usize, is_stream: bool) -> Charge {
+        self.tenancy.tenant.metrics.sent.inc_by(bytes as u64);
+        if is_stream {
+            (self.charge).add(bytes.saturating_sub(self.reply_buffer.fetch_max(bytes, Relaxed)));
+        }
+        let charge = self.account().charge();
+        charge.add(bytes);
+        charge
     }
 
-    pub async fn status(&self, _: pb::StatusRequest) -> Result<pb::StatusResponse> {
-        self.access.require(Access::Admin)?;
-        Ok(pb::StatusResponse {
-            version: env!("CARGO_PKG_VERSION").into(),
-            backends: self.engine().backends.status(),
-        })
+    /// Notes why the call fails, and gives tonic a status that stands for that.
+    pub fn fail(&self, error: Error) -> Status {
+        let status = Status::new(error.code(), "");
+        *self.failure.lock() = Some(Box::new(error));
+        status
     }
 
-    /// Decodes many operations, counting their outcomes and their failures.
-    pub(super) fn tallying<T>(&self, decode: impl FnOnce(&mut Tally, &dyn Fn(&Error)) -> T) -> T {
-        let mut tally = Tally::default();
-        let trace_id = || self.span.as_deref().map(SpanContext::trace_id);
-        let decoded = decode(&mut tally, &|error| {
-            self.engine().note_failure(self.rpc, error, trace_id)
-        });
-        self.engine().metrics.count(tally);
-        decoded
+    pub fn failure(&self) -> Option<Error> {
+        self.failure.lock().take().map(|error| *error)
     }
 
     /// Why a long call must end: its caller lost access, its deadline passed, or the server stops.
@@ -214,9 +179,9 @@ impl Call {
             }
         };
         let is_still_allowed = || {
-            let namespace = || Ok(Some(self.namespace.clone()));
-            let (_, access) = self.session.authorize(&self.credential, namespace)?;
-            access.require(self.access)
+            let namespace = self.namespace().name().as_bytes();
+            let now = self.session.authorize(&self.credential, Some(namespace))?;
+            now.client.access.require(self.tenancy.client.access)
         };
         select! {
             error = self.session.revoked(is_still_allowed) => error,
@@ -224,39 +189,19 @@ impl Call {
             () = self.engine().stopping.cancelled() => Error::ShuttingDown,
         }
     }
-}
 
-impl Session {
-    /// The credential comes first, so that a stranger learns nothing, not even of a bad header.
-    fn authorize(
-        &self,
-        credential: &Credential,
-        named: impl FnOnce() -> Result<Option<Namespace>>,
-    ) -> Result<(Namespace, Access)> {
-        let clients = self.engine.clients.load();
-        let client = clients.identify(credential, &self.certificate_names)?;
-        Ok((
-            client.enter(named()?, &self.engine.config.settings.data.namespace)?,
-            client.access,
-        ))
-    }
-
-    /// Whether a request comes from a known client, whatever its namespaces.
-    pub fn authenticate(&self, credential: &Credential) -> Result<()> {
-        let clients = self.engine.clients.load();
-        clients
-            .identify(credential, &self.certificate_names)
-            .map(drop)
-    }
-
-    /// Returns once a change of the clients makes `check` fail.
-    pub async fn revoked(&self, check: impl Fn() -> Result<()>) -> Error {
-        let mut changes = self.engine.clients_changed.subscribe();
-        loop {
-            if let Err(error) = check() {
-                return error;
+    /// As [`Self::interrupted`], or the server needs the stream's buffers back.
+    pub async fn stream_interrupted(&self) -> Error {
+        let buffers = || self.request_buffer.load(Relaxed) + self.reply_buffer.load(Relaxed);
+        let reclaimed = async {
+            self.engine().short_of_bytes.notified().await;
+            while buffers() <= LARGE_BUFFERS {
+                self.engine().short_of_bytes.notified().await;
             }
-            _ = changes.changed().await;
+        };
+        select! {
+            error = self.interrupted() => error,
+            () = reclaimed => Error::Reconnect("the server needs its buffers back"),
         }
     }
 }

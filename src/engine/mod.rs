@@ -1,35 +1,51 @@
 //! Runs operations for callers: permission, admission, deadlines, spans and metrics, and the work
-//! that takes more than one exchange with Redis, such as scans, lease waits and subscriptions.
+//! that takes more than one list of commands, such as scans, waits and subscriptions.
 
+mod admin;
 mod call;
+mod envoy;
 mod observation;
 mod page_token;
 mod pipeline;
 mod remove_prefix;
+mod run;
 mod scan;
+mod session;
 mod subscriptions;
+mod tenants;
 mod waiting;
+mod walk;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
-use tokio::sync::watch;
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
     call::{Call, Headers},
     observation::{Observation, Rpc},
-    pipeline::Chunk,
+    pipeline::Pipeline,
+    session::{Session, Transfer, Transfers},
+    waiting::MayWait,
 };
-use self::{subscriptions::Subscriptions, waiting::WaitingRooms};
+use self::{
+    session::Readers, subscriptions::Subscriptions, tenants::Tenants, waiting::WaitingRooms,
+};
 use crate::{
     auth::Clients,
     backend::Backends,
-    capacity::{Account, Capacity},
+    capacity::{Capacity, Resource},
     config::Config,
-    envoy,
-    telemetry::{logs::Throttle, metrics::Metrics, traces::Traces},
+    envoy::Limits as EnvoyLimits,
+    telemetry::{logs::Throttle, metrics::Metrics, top::Top, traces::Traces},
 };
+
+/// How often streams are asked for their buffers, while bytes are short.
+const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all calls share.
 pub struct Engine {
@@ -37,25 +53,20 @@ pub struct Engine {
     pub backends: Backends,
     pub metrics: Arc<Metrics>,
     pub traces: Option<Traces>,
-    pub envoy_limits: ArcSwap<envoy::Limits>,
+    pub envoy_limits: ArcSwap<EnvoyLimits>,
     /// Cancelled when the server begins to shut down.
     pub stopping: CancellationToken,
     clients: ArcSwap<Clients>,
     clients_changed: watch::Sender<()>,
     capacity: Arc<Capacity>,
+    short_of_bytes: Notify,
+    tenants: Tenants,
+    /// One for each worker.
+    readers: Vec<Readers>,
+    top: Top,
     waiting: WaitingRooms,
     subscriptions: Subscriptions,
     warnings: Throttle,
-}
-
-/// One connection's way into the engine.
-pub struct Session {
-    pub engine: Arc<Engine>,
-    pub account: Arc<Account>,
-    /// Cancelled when the connection is asked to close, for its age or at shutdown.
-    pub closing: CancellationToken,
-    worker: usize,
-    certificate_names: Vec<String>,
 }
 
 impl Engine {
@@ -63,15 +74,19 @@ impl Engine {
         config: Config,
         backends: Backends,
         clients: Clients,
-        envoy_limits: envoy::Limits,
+        envoy_limits: EnvoyLimits,
         metrics: Arc<Metrics>,
         traces: Option<Traces>,
     ) -> Self {
-        let limits = &config.settings.limits;
+        let (limits, workers) = (&config.settings.limits, config.workers());
         Self {
             capacity: Arc::new(Capacity::new(limits)),
-            waiting: WaitingRooms::new(limits),
-            subscriptions: Subscriptions::new(limits),
+            short_of_bytes: Notify::new(),
+            tenants: Tenants::new(workers, &metrics),
+            readers: (0..workers).map(|_| Readers::default()).collect(),
+            top: Top::default(),
+            waiting: WaitingRooms::default(),
+            subscriptions: Subscriptions::new(limits, backends.groups().len()),
             config,
             backends,
             metrics,
@@ -84,27 +99,21 @@ impl Engine {
         }
     }
 
-    /// Keeps Redis's connections and the subscriptions going. Never returns.
+    /// Keeps the backends checked, and takes back the buffers of streams. Never returns.
     pub async fn supervise(&self) {
-        tokio::join!(
-            self.backends.supervise(),
-            self.subscriptions.supervise(&self.backends)
-        );
+        tokio::join!(self.backends.supervise(), async {
+            loop {
+                sleep(RECLAIM_INTERVAL).await;
+                if self.capacity.is_short_of_bytes() {
+                    self.short_of_bytes.notify_waiters();
+                }
+            }
+        });
     }
 
-    pub fn session(
-        self: &Arc<Self>,
-        worker: usize,
-        certificate_names: Vec<String>,
-    ) -> Arc<Session> {
-        let account = Account::open(self.capacity.clone());
-        Arc::new(Session {
-            engine: self.clone(),
-            account,
-            closing: self.stopping.child_token(),
-            worker,
-            certificate_names,
-        })
+    /// Hears published messages, and hands them to the subscribers. Never returns.
+    pub async fn deliver_messages(&self) {
+        self.subscriptions.supervise(self.backends.groups()).await;
     }
 
     /// Open streams check their credentials again, and end if those no longer hold.
@@ -116,9 +125,13 @@ impl Engine {
     /// Brings the gauges up to date, for a scrape.
     pub fn measure(&self) {
         let metrics = &self.metrics;
-        metrics.calls_in_flight.set(self.capacity.calls() as i64);
-        metrics.bytes_in_flight.set(self.capacity.bytes() as i64);
-        metrics.waiters.set(self.waiting.count() as i64);
-        metrics.subscribers.set(self.subscriptions.count() as i64);
+        for (gauge, resource) in [
+            (&metrics.calls_in_flight, Resource::Calls),
+            (&metrics.bytes_in_flight, Resource::Bytes),
+            (&metrics.waiters, Resource::Waiters),
+            (&metrics.subscribers, Resource::Subscribers),
+        ] {
+            gauge.set(self.capacity.used.of(resource) as i64);
+        }
     }
 }

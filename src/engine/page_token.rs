@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use crate::{
-    backend::Sweep,
+    backend::{Sweep, scan::Cursor},
     error::{Error, Result},
 };
 
@@ -16,16 +16,16 @@ use crate::{
 pub struct PageToken {
     pub sweep: Sweep,
     pub node: u64,
-    pub cursor: u64,
+    pub cursor: Cursor,
     pub end: u64,
     pub first_rank: u64,
 }
 
 impl PageToken {
     /// The room to keep for one in a reply.
-    pub const LONGEST: usize = 128;
+    pub const LONGEST: usize = 136;
 
-    pub fn at(sweep: Sweep, node: u64, cursor: u64) -> Self {
+    pub fn at(sweep: Sweep, node: u64, cursor: Cursor) -> Self {
         Self {
             sweep,
             node,
@@ -48,9 +48,9 @@ impl fmt::Display for PageToken {
             sweep.nodes,
             sweep.slots,
             sweep.earlier,
-            sweep.is_second.into(),
+            u64::from(cursor.server) << 1 | u64::from(sweep.is_second),
             node,
-            cursor,
+            cursor.position,
             end,
             first_rank,
         ];
@@ -71,9 +71,9 @@ impl FromStr for PageToken {
                 nodes,
                 slots,
                 earlier,
-                is_second,
+                server_and_second,
                 node,
-                cursor,
+                position,
                 end,
                 first_rank,
             ] = numbers.try_into().ok()?;
@@ -81,8 +81,10 @@ impl FromStr for PageToken {
                 nodes,
                 slots,
                 earlier,
-                is_second: is_second != 0,
+                is_second: server_and_second & 1 == 1,
             };
+            let server = (server_and_second >> 1).try_into().ok()?;
+            let cursor = Cursor { position, server };
             Some(Self {
                 sweep,
                 node,
@@ -91,7 +93,7 @@ impl FromStr for PageToken {
                 first_rank,
             })
         };
-        parse().ok_or_else(|| Error::invalid("page_token", "is not one that Scan gave"))
+        parse().ok_or_else(|| Error::invalid("page_token", "is not one that an earlier page gave"))
     }
 }
 
@@ -106,11 +108,13 @@ mod tests {
 
         #[test]
         fn a_page_token_is_read_as_it_was_written(
-            [nodes, slots, node, cursor, end, first_rank]: [u64; 6],
+            [nodes, slots, node, position, end, first_rank]: [u64; 6],
+            server: u32,
             earlier: u8,
             is_second: bool,
         ) {
             let sweep = Sweep { nodes, slots, earlier: earlier.into(), is_second };
+            let cursor = Cursor { position, server };
             let token = PageToken { sweep, node, cursor, end, first_rank };
 
             prop_assert!(token.to_string().len() < PageToken::LONGEST);

@@ -1,22 +1,30 @@
 //! RemovePrefix, over every node that holds keys.
+//!
+//! It takes two passes, leases first: a Fill that beats the first leaves an entry for the second.
 
-use bytes::Bytes;
+use std::time::Duration;
 
-use super::Call;
+use tokio::time::Instant;
+
+use super::{Call, walk::Walk};
 use crate::{
-    backend::{Layout, Sweep, scan::KEYS_PER_STEP},
+    backend::scan::FIRST_REACH,
     command::Command,
     config::Access,
     error::{Error, Result},
-    namespace::{Key, Prefix},
+    namespace::Key,
     pb,
 };
 
+/// A page begins no step after this long, nor after a quarter of its deadline.
+const PAGE_TIME: Duration = Duration::from_millis(250);
+
+/// The letters begin its page tokens.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
 enum Pass {
-    CountEntries,
-    RemoveLeases,
-    RemoveEntries,
+    Leases = b'l',
+    Entries = b'e',
 }
 
 impl Call {
@@ -37,58 +45,81 @@ impl Call {
                 "covers the whole namespace; set `all` if that is meant",
             ));
         }
-        let layout = Layout::fresh(&self.engine().backends).await?;
-        let deleted = match request.dry_run {
-            true => {
-                self.pass(Pass::CountEntries, prefix.pattern(), &layout)
-                    .await?
-            }
-            false => self.remove(&prefix, layout).await?,
+        let first_pass = if request.dry_run {
+            Pass::Entries
+        } else {
+            Pass::Leases
         };
-        Ok(pb::RemovePrefixResponse { deleted })
-    }
+        let (mut pass, place) = match request.page_token.split_at_checked(1) {
+            _ if request.page_token.is_empty() => (first_pass, None),
+            Some(("l", place)) if !request.dry_run => (Pass::Leases, Some(place.parse()?)),
+            Some(("e", place)) => (Pass::Entries, Some(place.parse()?)),
+            _ => {
+                return Err(Error::invalid(
+                    "page_token",
+                    "is not one that an earlier page gave",
+                ));
+            }
+        };
+        let page_ends = request.paged.then(|| self.end_of_page());
+        let mut walk = match place {
+            None => Walk::begin_afresh(self).await?,
+            place => Walk::resume(self, place).await?,
+        };
 
-    async fn remove(&self, prefix: &Prefix, mut layout: Layout) -> Result<i64> {
-        let (mut deleted, mut next) = (0, Some(Sweep::first(&layout)));
-        while let Some(sweep) = next {
-            // Leases first: a Fill that beats that pass leaves an entry for the next one to find.
-            self.pass(Pass::RemoveLeases, prefix.leases_pattern(), &layout)
-                .await?;
-            deleted += self
-                .pass(Pass::RemoveEntries, prefix.pattern(), &layout)
-                .await?;
-            layout = Layout::fresh(&self.engine().backends).await?;
-            next = sweep.next(&layout)?;
-        }
-        Ok(deleted)
-    }
-
-    /// How many keys it counted or removed.
-    async fn pass(&self, pass: Pass, pattern: Bytes, layout: &Layout) -> Result<i64> {
-        let (caller, span) = (self.caller(), self.span.as_deref());
-        let mut total = 0;
-        for node in &layout.nodes {
-            let mut cursor = Some(0);
-            while let Some(at) = cursor {
-                let (next, keys) = caller.scan(node, at, &pattern, KEYS_PER_STEP, span).await?;
-                let keys = keys.into_iter().filter_map(|key| self.namespace.adopt(key));
+        let (mut response, mut reach) = (pb::RemovePrefixResponse::default(), FIRST_REACH);
+        let mut has_stepped = false;
+        loop {
+            if walk.has_started_over() {
+                pass = first_pass;
+            }
+            if has_stepped && page_ends.is_some_and(|end| Instant::now() >= end) {
+                response.next_page_token = format!("{}{}", pass as u8 as char, walk.place);
+                return Ok(response);
+            }
+            has_stepped = true;
+            let pattern = match pass {
+                Pass::Leases => prefix.leases_pattern(),
+                Pass::Entries => prefix.pattern(),
+            };
+            if let Some(step) = walk.step(&pattern, reach).await? {
+                let keys = step
+                    .keys
+                    .into_iter()
+                    .filter_map(|key| self.namespace().adopt(key));
                 let keys: Vec<_> = keys
-                    .filter(|key| key.is_helper() == (pass == Pass::RemoveLeases))
+                    .filter(|key| key.is_helper() == (pass == Pass::Leases))
                     .collect();
-                total += match pass {
-                    Pass::CountEntries => keys.len() as i64,
-                    Pass::RemoveLeases | Pass::RemoveEntries => self.unlink(keys).await?,
+                let count = match request.dry_run {
+                    true => keys.len() as i64,
+                    false => self.unlink(keys).await?,
                 };
-                cursor = (next != 0).then_some(next);
+                response.deleted += if pass == Pass::Entries { count } else { 0 };
+                reach = step.safe_reach;
+
+                if !walk.advance(step.next) {
+                    reach = FIRST_REACH;
+                    if pass == Pass::Leases {
+                        pass = Pass::Entries;
+                    } else if request.dry_run || !walk.sweep_again().await? {
+                        return Ok(response);
+                    }
+                }
             }
         }
-        Ok(total)
+    }
+
+    fn end_of_page(&self) -> Instant {
+        let now = Instant::now();
+        let left = self
+            .deadline
+            .map(|deadline| deadline.saturating_duration_since(now));
+        now + left.map_or(PAGE_TIME, |left| PAGE_TIME.min(left / 4))
     }
 
     async fn unlink(&self, keys: Vec<Key>) -> Result<i64> {
         let unlink = |key| Command::write("UNLINK", key).without_overhead();
-        let commands: Vec<_> = keys.into_iter().map(unlink).collect();
-        let mut exchange = self.exchange(commands, 0).await?;
-        exchange.results(0).map(|reply| reply?.integer()).sum()
+        let mut executor = self.execute(keys.into_iter().map(unlink).collect()).await?;
+        executor.take().map(|reply| reply?.integer()).sum()
     }
 }

@@ -1,8 +1,11 @@
 //! Scan, a page at a time over every node that holds keys.
 
-use super::{Call, page_token::PageToken};
+use super::{Call, page_token::PageToken, walk::Walk};
 use crate::{
-    backend::{Layout, Sweep, digest::stable_hash, scan::KEYS_PER_STEP},
+    backend::{
+        digest::stable_hash,
+        scan::{FIRST_REACH, Step},
+    },
     command::ITEM_OVERHEAD,
     config::Access,
     error::{Error, Result},
@@ -11,7 +14,7 @@ use crate::{
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
 /// A rare prefix in a large keyspace gives short pages rather than slow ones.
-const STEPS_PER_PAGE: usize = 200;
+const KEYS_PER_PAGE: usize = 100_000;
 
 impl Call {
     pub async fn scan(&self, request: pb::ScanRequest) -> Result<pb::ScanResponse> {
@@ -23,7 +26,8 @@ impl Call {
             Ok(size) => scope.count("page_size", size).map(|()| size)?,
             Err(_) => return Err(Error::invalid("page_size", "must not be negative")),
         };
-        let (layout, mut token) = self.resume(&request.page_token).await?;
+        let place = Some(&request.page_token).filter(|token| !token.is_empty());
+        let mut walk = Walk::resume(self, place.map(|token| token.parse()).transpose()?).await?;
         let mut page = Page {
             keys: Vec::new(),
             size: page_size,
@@ -32,26 +36,26 @@ impl Call {
                 .max_reply_size
                 .saturating_sub(PageToken::LONGEST),
         };
-        let mut reach = match token.first_rank {
-            0 => page.next_reach(1, 1),
+        let mut reach = match walk.place.first_rank {
+            0 => page.next_reach(1, 1).min(FIRST_REACH),
             _ => 1,
         };
 
-        for _ in 0..STEPS_PER_PAGE {
-            let at = layout.nodes.partition_point(|node| node.id < token.node);
-            let (end, keys) = self
-                .caller()
-                .scan(
-                    &layout.nodes[at],
-                    token.cursor,
-                    &pattern,
-                    reach,
-                    self.span.as_deref(),
-                )
-                .await?;
-            let names = keys.iter().filter_map(|key| self.namespace.shortest(key));
+        let mut examined = 0;
+        while examined < KEYS_PER_PAGE {
+            examined += reach.max(FIRST_REACH);
+            let Some(Step {
+                keys,
+                next,
+                safe_reach,
+            }) = walk.step(&pattern, reach).await?
+            else {
+                continue;
+            };
+            let end = next.position;
+            let names = keys.iter().filter_map(|key| self.namespace().shortest(key));
             let mut ranked: Vec<_> = names.map(|name| (stable_hash(name), name)).collect();
-            ranked.retain(|(rank, _)| end != token.end || *rank >= token.first_rank);
+            ranked.retain(|(rank, _)| end != walk.place.end || *rank >= walk.place.first_rank);
             ranked.sort_unstable();
 
             let fitting = page.fitting(&ranked);
@@ -65,53 +69,23 @@ impl Call {
                     (true, _, 0) => return Err(Error::ReplyTooLarge),
                     (true, _, _) => {
                         page.extend(&ranked[..fitting]);
-                        (token.end, token.first_rank) = (end, first_rank);
+                        (walk.place.end, walk.place.first_rank) = (end, first_rank);
                     }
                 }
                 break;
             }
             page.extend(&ranked);
-            token = match (end, layout.nodes.get(at + 1)) {
-                (0, None) => return Ok(page.followed_by(self.after(token.sweep).await?)),
-                (0, Some(next)) => PageToken::at(token.sweep, next.id, 0),
-                (cursor, _) => PageToken::at(token.sweep, token.node, cursor),
-            };
+            if !walk.advance(next) {
+                let sweeps_again = walk.sweep_again().await?;
+                return Ok(page.followed_by(sweeps_again.then_some(walk.place)));
+            }
             if page.is_nearly_full() {
                 break;
             }
-            reach = page.next_reach(reach, ranked.len());
+            reach = page.next_reach(reach, ranked.len()).min(safe_reach);
         }
-        Ok(page.followed_by(Some(token)))
+        Ok(page.followed_by(Some(walk.place)))
     }
-
-    /// The nodes to walk, and a place on one of them.
-    async fn resume(&self, page_token: &str) -> Result<(Layout, PageToken)> {
-        let backends = &self.engine().backends;
-        let token = (!page_token.is_empty())
-            .then(|| page_token.parse::<PageToken>())
-            .transpose()?;
-        // If the first sweep's layout was out of date, its end will show that.
-        let layout = match &token {
-            Some(token) if token.sweep.earlier > 0 => Layout::fresh(backends).await?,
-            _ => Layout::known(backends)?,
-        };
-        let token = match token {
-            None => start(Sweep::first(&layout), &layout),
-            Some(token) if layout.nodes.iter().any(|node| node.id == token.node) => token,
-            // A cursor means nothing to the node that has taken over.
-            Some(token) => start(token.sweep.repeat(&layout)?, &layout),
-        };
-        Ok((layout, token))
-    }
-
-    async fn after(&self, sweep: Sweep) -> Result<Option<PageToken>> {
-        let layout = Layout::fresh(&self.engine().backends).await?;
-        Ok(sweep.next(&layout)?.map(|next| start(next, &layout)))
-    }
-}
-
-fn start(sweep: Sweep, layout: &Layout) -> PageToken {
-    PageToken::at(sweep, layout.nodes[0].id, 0)
 }
 
 /// A key's rank within its step, and its name.
@@ -151,9 +125,7 @@ impl Page {
     /// It aims at three quarters of the free places, so that a step seldom brings too many.
     fn next_reach(&self, examined: usize, matched: usize) -> usize {
         let free = self.size - self.keys.len();
-        (3 * examined * (free + 1))
-            .div_ceil(4 * (matched + 1))
-            .min(KEYS_PER_STEP)
+        (3 * examined * (free + 1)).div_ceil(4 * (matched + 1))
     }
 
     fn followed_by(self, next: Option<PageToken>) -> pb::ScanResponse {

@@ -30,13 +30,15 @@ pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// Leaves out notes and editors' backups. A ConfigMap's keys often have no extension.
+/// Leaves out notes and backups. A ConfigMap's key may be any name, such as `api.example.com`.
 fn is_limit_file(path: &Path) -> bool {
-    path.extension().is_none_or(|extension| {
-        ["yaml", "yml", "json"]
-            .iter()
-            .any(|known| extension.eq_ignore_ascii_case(known))
-    })
+    const ENDINGS: [&str; 9] = [
+        "~", "#", ".md", ".txt", ".bak", ".old", ".orig", ".swp", ".tmp",
+    ];
+    let name = path.as_os_str().as_encoded_bytes().to_ascii_lowercase();
+    !ENDINGS
+        .iter()
+        .any(|ending| name.ends_with(ending.as_bytes()))
 }
 
 #[cfg(test)]
@@ -55,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_folder_gives_its_limit_files_in_order() {
-        let wanted = ["a.yaml", "b.YML", "c", "team/d.json"];
+        let wanted = ["a.yaml", "api.example.com", "c", "team/d.json"];
         let unwanted = ["README.md", "a.yaml~", "a.yaml.bak", ".hidden.yaml"];
         let folder = folder_with(&[wanted, unwanted].concat());
 

@@ -1,17 +1,20 @@
 //! The limits of every domain, as a tree with a level for each entry of a descriptor.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
 use super::{files, wildcard::Wildcard, yaml};
-use crate::pb::envoy::service::ratelimit::v3::rate_limit_response::{RateLimit, rate_limit::Unit};
+use crate::pb::envoy::service::ratelimit::v3::{
+    rate_limit_descriptor::Entry,
+    rate_limit_response::{RateLimit, rate_limit::Unit},
+};
 
 /// What a set of limit files says. The default has no domains, and so limits nothing.
 #[derive(Debug, Default)]
 pub struct Limits {
-    domains: HashMap<String, Level>,
+    domains: HashMap<Arc<str>, Level>,
 }
 
 /// The rules that one entry of a descriptor chooses among.
@@ -27,6 +30,8 @@ pub(super) struct Level {
 
 #[derive(Debug)]
 pub(super) struct Rule {
+    label: String,
+    value_to_metric: bool,
     pub limit: Option<Limit>,
     /// With `share_threshold`, the value under which all that match are counted.
     pub shared_value: Option<String>,
@@ -49,6 +54,18 @@ pub(super) struct Allowance {
     pub shadow: bool,
     /// Denies a call only together with all the other quotas of that call.
     pub quota: bool,
+    /// The labels of the rules that lead to it, as in `tenant.user_ada`, which name it in metrics.
+    pub path: Arc<str>,
+    /// Whether its metrics show any of the values that were sent, and whether they show all.
+    pub shows_values: bool,
+    pub detailed: bool,
+}
+
+/// The rules that lead to a level, while it is loaded.
+#[derive(Default)]
+struct Above {
+    labels: Vec<String>,
+    value_to_metric: bool,
 }
 
 impl Limits {
@@ -63,20 +80,30 @@ impl Limits {
         Ok(limits)
     }
 
+    /// As [`Self::load`], but refuses files that would limit nothing.
+    pub fn load_some(path: &Path) -> Result<Self> {
+        let (limits, path) = (Self::load(path)?, path.display());
+        ensure!(
+            limits.domains() > 0,
+            "{path} defines no domain, so nothing would be limited"
+        );
+        Ok(limits)
+    }
+
     /// How many domains the files name.
     pub fn domains(&self) -> usize {
         self.domains.len()
     }
 
-    pub(super) fn domain(&self, name: &str) -> Option<&Level> {
-        self.domains.get(name)
+    pub(super) fn domain(&self, name: &str) -> Option<(&Arc<str>, &Level)> {
+        self.domains.get_key_value(name)
     }
 
     pub(super) fn add(&mut self, text: &str) -> Result<()> {
         let file = yaml::File::parse(text)?;
         ensure!(!file.domain.is_empty(), "`domain` is empty");
-        let top = self.domains.entry(file.domain).or_default();
-        top.extend(file.descriptors.unwrap_or_default())
+        let top = self.domains.entry(file.domain.into()).or_default();
+        top.extend(file.descriptors.unwrap_or_default(), &Above::default())
     }
 }
 
@@ -95,7 +122,19 @@ impl Level {
         Some(&self.rules[*index])
     }
 
-    fn extend(&mut self, descriptors: Vec<yaml::Descriptor>) -> Result<()> {
+    /// The path of the rules that these entries match, with their values where the rules say so.
+    pub fn describe(&self, entries: &[Entry], all_values: bool) -> Option<String> {
+        let (mut level, mut label, mut parts) = (self, String::new(), Vec::new());
+        for Entry { key, value } in entries {
+            let rule = level.find(key, value, &mut label)?;
+            let shows_value = (all_values || rule.value_to_metric) && rule.shared_value.is_none();
+            parts.push(if shows_value { &label } else { &rule.label }.clone());
+            level = &rule.nested;
+        }
+        Some(parts.join("."))
+    }
+
+    fn extend(&mut self, descriptors: Vec<yaml::Descriptor>, above: &Above) -> Result<()> {
         for descriptor in descriptors {
             let key = &descriptor.key;
             let (label, place) = match descriptor.value.as_deref() {
@@ -105,12 +144,12 @@ impl Level {
                     format!("key {key:?}, value {value:?}"),
                 ),
             };
-            self.insert(label, descriptor).context(place)?;
+            self.insert(label, descriptor, above).context(place)?;
         }
         Ok(())
     }
 
-    fn insert(&mut self, label: String, descriptor: yaml::Descriptor) -> Result<()> {
+    fn insert(&mut self, label: String, descriptor: yaml::Descriptor, above: &Above) -> Result<()> {
         let wildcard = Wildcard::new(&label);
         let shared = descriptor.share_threshold == Some(true);
         ensure!(!descriptor.key.is_empty(), "`key` is empty");
@@ -120,18 +159,30 @@ impl Level {
             "`share_threshold` needs a `value` with a *"
         );
 
-        let shadow = descriptor.shadow_mode == Some(true);
-        let quota = descriptor.quota_mode == Some(true);
+        let value_to_metric = descriptor.value_to_metric == Some(true);
+        let here = Above {
+            labels: [&above.labels[..], std::slice::from_ref(&label)].concat(),
+            value_to_metric: above.value_to_metric || value_to_metric,
+        };
         let limit = descriptor
             .rate_limit
-            .map(|limit| Limit::new(limit, shadow, quota));
+            .map(|it| Limit::new(it, &here.labels.join(".")));
+        let mut limit = limit.transpose()?;
+        if let Some(allowance) = limit.as_mut().and_then(|it| it.allowance.as_mut()) {
+            allowance.shadow = descriptor.shadow_mode == Some(true);
+            allowance.quota = descriptor.quota_mode == Some(true);
+            allowance.detailed = descriptor.detailed_metric == Some(true);
+            allowance.shows_values = allowance.detailed || here.value_to_metric;
+        }
         let mut rule = Rule {
-            limit: limit.transpose()?,
+            label: label.clone(),
+            value_to_metric,
+            limit,
             shared_value: shared.then(|| descriptor.value.unwrap_or_default()),
             nested: Level::default(),
         };
         rule.nested
-            .extend(descriptor.descriptors.unwrap_or_default())?;
+            .extend(descriptor.descriptors.unwrap_or_default(), &here)?;
 
         let index = self.rules.len();
         self.rules.push(rule);
@@ -143,7 +194,7 @@ impl Level {
 }
 
 impl Limit {
-    fn new(written: yaml::RateLimit, shadow: bool, quota: bool) -> Result<Self> {
+    fn new(written: yaml::RateLimit, path: &str) -> Result<Self> {
         let name = written.name.unwrap_or_default();
         let replaced = written.replaces.into_iter().flatten();
         let replaces: Vec<_> = replaced.map(|limit| limit.name).collect();
@@ -162,17 +213,13 @@ impl Limit {
                 .unwrap_or_default()
                 .into(),
         };
-        let allowance = match (written.unlimited == Some(true), Allowance::new(rate)) {
+        let allowance = match (written.unlimited == Some(true), Allowance::new(rate, path)) {
             (true, None) => None,
             (true, Some(_)) => bail!("`unlimited` cannot have a `unit`"),
             (false, None) => {
                 bail!("`unit` must be second, minute, hour, day, week, month or year, not {unit:?}")
             }
-            (false, Some(plain)) => Some(Allowance {
-                shadow,
-                quota,
-                ..plain
-            }),
+            (false, allowance) => allowance,
         };
         Ok(Self {
             allowance,
@@ -183,7 +230,7 @@ impl Limit {
 
 impl Allowance {
     /// `None` if the unit is unknown.
-    pub fn new(rate: RateLimit) -> Option<Self> {
+    pub fn new(rate: RateLimit, path: &str) -> Option<Self> {
         const DAY: u32 = 24 * 60 * 60;
         let window_seconds = match rate.unit() {
             Unit::Unknown => return None,
@@ -200,6 +247,9 @@ impl Allowance {
             window_seconds,
             shadow: false,
             quota: false,
+            path: path.into(),
+            shows_values: false,
+            detailed: false,
         })
     }
 }
@@ -232,7 +282,7 @@ mod tests {
         .unwrap();
 
         assert_eq!(limits.domains(), 2);
-        assert_eq!(limits.domain("edge").unwrap().rules.len(), 2);
+        assert_eq!(limits.domain("edge").unwrap().1.rules.len(), 2);
     }
 
     #[test]

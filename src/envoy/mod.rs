@@ -1,7 +1,7 @@
 //! Decides Envoy's `ShouldRateLimit` calls from limit files in the format of envoyproxy/ratelimit.
 //!
 //! Nothing here talks to Redis. [`Limits::resolve`] finds the limit of each descriptor of a call,
-//! the server adds each of [`Resolved::charges`] to its counter, and [`Resolved::respond`] turns
+//! the server adds each of [`Resolved::increments`] to its counter, and [`Resolved::respond`] turns
 //! the counts into the answer.
 
 mod counter;
@@ -11,6 +11,6 @@ mod limits;
 mod wildcard;
 mod yaml;
 
-pub use decision::{Charge, Count, Invalid, Resolved};
+pub use decision::{Count, Invalid, Resolved};
 pub use folder::files;
 pub use limits::Limits;

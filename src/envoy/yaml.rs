@@ -6,6 +6,9 @@ use serde::{Deserialize, de::IgnoredAny};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct File {
+    /// Envoy Gateway writes one.
+    #[serde(rename = "name")]
+    _name: Option<IgnoredAny>,
     pub domain: String,
     pub descriptors: Option<Vec<Descriptor>>,
 }
@@ -20,12 +23,8 @@ pub struct Descriptor {
     pub shadow_mode: Option<bool>,
     pub quota_mode: Option<bool>,
     pub share_threshold: Option<bool>,
-
-    // These change no decision.
-    #[serde(rename = "detailed_metric")]
-    _detailed_metric: Option<IgnoredAny>,
-    #[serde(rename = "value_to_metric")]
-    _value_to_metric: Option<IgnoredAny>,
+    pub detailed_metric: Option<bool>,
+    pub value_to_metric: Option<bool>,
     #[serde(rename = "metadata")]
     _metadata: Option<IgnoredAny>,
 }
@@ -112,7 +111,7 @@ mod tests {
 
     #[test]
     fn keys_that_change_no_decision_are_accepted() {
-        let text = "{domain: d, descriptors: [
+        let text = "{name: n, domain: d, descriptors: [
             {key: k, detailed_metric: true, value_to_metric: true, metadata: {a: [1, {b: c}]}}]}";
 
         assert_eq!(descriptors(text).len(), 1);

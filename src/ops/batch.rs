@@ -16,7 +16,7 @@ use crate::{
 const KEYS_PER_ITEM: usize = 4;
 
 macro_rules! dispatch {
-    ($($rpc:literal $case:ident $request:ident,)*) => {
+    ($($method:ident $case:ident $request:ident $($waits:ident)?,)*) => {
         enum Pending {
             $($case(<pb::$request as Procedure>::Pending),)*
         }

@@ -10,75 +10,45 @@ use super::{
 use crate::{
     command::Command,
     config::Access,
-    envoy::{Charge, Count, Invalid, Limits, Resolved},
+    envoy::{Count, Invalid, Limits, Resolved},
     error::{Error, Result},
     namespace::Helper,
-    pb::envoy::service::ratelimit::v3::{
-        RateLimitRequest, RateLimitResponse, rate_limit_response::Code,
-    },
-    telemetry::metrics::Tally,
+    pb::envoy::service::ratelimit::v3::RateLimitRequest,
 };
 
-pub struct EnvoyCheck {
-    resolved: Resolved,
-    headers: bool,
+/// Adds a multiple of each descriptor's hits to its counter: 1 charges, 0 reads and -1 gives back.
+pub struct EnvoyCounts<'a>(pub &'a Resolved, pub i64);
+
+pub fn resolve_envoy_limits(
+    request: &RateLimitRequest,
+    limits: &Limits,
+    scope: &Scope<'_>,
+) -> Result<Resolved> {
+    scope.access.require(EnvoyCounts::ACCESS)?;
+    scope.count("descriptors", request.descriptors.len())?;
+    // Each counter's name repeats the domain.
+    let longest = scope.limits().max_key_size;
+    within("domain", request.domain.len(), "max_key_size", longest)?;
+    (limits.resolve(request)).map_err(|Invalid { field, problem }| Error::invalid(field, problem))
 }
 
-impl EnvoyCheck {
-    pub fn new(request: &RateLimitRequest, limits: &Limits, scope: &Scope<'_>) -> Result<Self> {
-        scope.access.require(Self::ACCESS)?;
-        scope.count("descriptors", request.descriptors.len())?;
-        // Each counter's name repeats the domain.
-        within(
-            "domain",
-            request.domain.len(),
-            "max_key_size",
-            scope.limits().max_key_size,
-        )?;
-        let resolved = limits
-            .resolve(request)
-            .map_err(|Invalid { field, problem }| Error::invalid(field, problem))?;
-        Ok(Self {
-            resolved,
-            headers: scope.config.settings.envoy.envoy_headers,
-        })
-    }
-}
-
-impl Op for EnvoyCheck {
-    type Response = RateLimitResponse;
+impl Op for EnvoyCounts<'_> {
+    type Response = Vec<Count>;
     const ACCESS: Access = Access::Limit;
 
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
-        Ok(self.resolved.charges().map(
-            |Charge {
-                 counter,
-                 hits,
-                 window_seconds,
-             }| {
-                let key = scope.namespace.helper(Helper::EnvoyCounter, counter);
-                count_in_window(
-                    key,
-                    hits,
-                    Duration::from_secs(window_seconds.into()),
-                    Opens::OnTheClock,
-                )
-            },
-        ))
+        Ok(self.0.increments().map(|increment| {
+            let key = scope
+                .namespace
+                .helper(Helper::EnvoyCounter, increment.counter);
+            let window = Duration::from_secs(increment.window_seconds.into());
+            count_in_window(key, increment.hits * self.1, window, Opens::OnTheClock)
+        }))
     }
 
-    fn decode(self, replies: Replies<'_>) -> Result<Self::Response> {
+    fn decode(self, replies: Replies<'_>) -> Result<Vec<Count>> {
         let count =
             |reply| window_count(reply).map(|(count, reset_after)| Count { count, reset_after });
-        let counts: Vec<_> = replies
-            .all()?
-            .into_iter()
-            .map(count)
-            .collect::<Result<_>>()?;
-        Ok(self.resolved.respond(counts.into_iter(), self.headers))
-    }
-
-    fn tally(response: &Self::Response, tally: &mut Tally) {
-        tally.decision(response.overall_code() != Code::OverLimit);
+        replies.all()?.into_iter().map(count).collect()
     }
 }

@@ -17,9 +17,11 @@ mod sorted_set;
 mod transaction;
 mod value;
 
+use std::sync::LazyLock;
+
 pub use self::{
     batch::Batch,
-    envoy::EnvoyCheck,
+    envoy::{EnvoyCounts, resolve_envoy_limits},
     lease::{LeaseAttempt, lease_signal},
     lock::lock_signal,
     procedure::{Procedure, Progress},
@@ -27,53 +29,54 @@ pub use self::{
     transaction::Transaction,
 };
 use crate::{
-    command::{Command, Reply, Script},
+    command::{Command, ONCE, Reply, Script, sequence},
     config::Access,
     error::{Error, Result},
     telemetry::metrics::Tally,
 };
 
-/// Hands `$with` one row per operation: its RPC, its case in `Operation`, and its request.
+/// Hands `$with` one row per operation: its RPC's method, its case in `Operation`, its request, and
+/// whether the RPC may wait, which in a batch it never does.
 macro_rules! operations {
     ($with:ident) => {
         $with! {
-            "Get" Get GetRequest,
-            "MGet" Mget MGetRequest,
-            "GetEx" GetEx GetExRequest,
-            "GetDel" GetDel GetDelRequest,
-            "Set" Set SetRequest,
-            "SetNX" SetNx SetNxRequest,
-            "SetXX" SetXx SetXxRequest,
-            "Del" Delete DelRequest,
-            "Expire" Expire ExpireRequest,
-            "TTL" Ttl TtlRequest,
-            "Inspect" Inspect InspectRequest,
-            "GetInt" GetInt GetIntRequest,
-            "Incr" Incr IncrRequest,
-            "IncrFixedWindow" IncrFixedWindow IncrFixedWindowRequest,
-            "RateLimit" RateLimit RateLimitRequest,
-            "ResetRateLimit" ResetRateLimit ResetRateLimitRequest,
-            "InspectRateLimit" InspectRateLimit InspectRateLimitRequest,
-            "Acquire" Acquire AcquireRequest,
-            "Release" Release ReleaseRequest,
-            "ZAdd" Zadd ZAddRequest,
-            "ZIncrBy" ZincrBy ZIncrByRequest,
-            "ZRank" Zrank ZRankRequest,
-            "ZCard" Zcard ZCardRequest,
-            "ZRange" Zrange ZRangeRequest,
-            "ZRangeByScore" ZrangeByScore ZRangeByScoreRequest,
-            "ZRem" Zrem ZRemRequest,
-            "ZRemRangeByScore" ZremRangeByScore ZRemRangeByScoreRequest,
-            "ZRemRangeByRank" ZremRangeByRank ZRemRangeByRankRequest,
-            "HGet" Hget HGetRequest,
-            "HGetAll" HgetAll HGetAllRequest,
-            "HSet" Hset HSetRequest,
-            "HDel" Hdel HDelRequest,
-            "GetOrLease" GetOrLease GetOrLeaseRequest,
-            "Fill" Fill FillRequest,
-            "RenewLease" RenewLease RenewLeaseRequest,
-            "ReleaseLease" ReleaseLease ReleaseLeaseRequest,
-            "Publish" Publish PublishRequest,
+            get Get GetRequest,
+            m_get Mget MGetRequest,
+            get_ex GetEx GetExRequest,
+            get_del GetDel GetDelRequest,
+            set Set SetRequest,
+            set_nx SetNx SetNxRequest,
+            set_xx SetXx SetXxRequest,
+            del Delete DelRequest,
+            expire Expire ExpireRequest,
+            ttl Ttl TtlRequest,
+            inspect Inspect InspectRequest,
+            get_int GetInt GetIntRequest,
+            incr Incr IncrRequest,
+            incr_fixed_window IncrFixedWindow IncrFixedWindowRequest,
+            rate_limit RateLimit RateLimitRequest,
+            reset_rate_limit ResetRateLimit ResetRateLimitRequest,
+            inspect_rate_limit InspectRateLimit InspectRateLimitRequest,
+            acquire Acquire AcquireRequest waits,
+            release Release ReleaseRequest,
+            z_add Zadd ZAddRequest,
+            z_incr_by ZincrBy ZIncrByRequest,
+            z_rank Zrank ZRankRequest,
+            z_card Zcard ZCardRequest,
+            z_range Zrange ZRangeRequest,
+            z_range_by_score ZrangeByScore ZRangeByScoreRequest,
+            z_rem Zrem ZRemRequest,
+            z_rem_range_by_score ZremRangeByScore ZRemRangeByScoreRequest,
+            z_rem_range_by_rank ZremRangeByRank ZRemRangeByRankRequest,
+            h_get Hget HGetRequest,
+            h_get_all HgetAll HGetAllRequest,
+            h_set Hset HSetRequest,
+            h_del Hdel HDelRequest,
+            get_or_lease GetOrLease GetOrLeaseRequest waits,
+            fill Fill FillRequest,
+            renew_lease RenewLease RenewLeaseRequest,
+            release_lease ReleaseLease ReleaseLeaseRequest,
+            publish Publish PublishRequest,
         }
     };
 }
@@ -91,6 +94,13 @@ static FAMILY_SCRIPTS: &[&[&Script]] = &[
     sorted_set::SCRIPTS,
     value::SCRIPTS,
 ];
+
+/// Runs several commands on one key in one round trip.
+pub static SEQUENCE: LazyLock<Script> = LazyLock::new(|| sequence::script(nestable_scripts()));
+
+fn nestable_scripts() -> impl Iterator<Item = &'static Script> {
+    FAMILY_SCRIPTS.concat().into_iter().chain([&ONCE])
+}
 
 /// An operation of one round trip, whose request is all that it needs to read the replies. Any
 /// other is a [`Procedure`].

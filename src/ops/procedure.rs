@@ -67,6 +67,15 @@ impl<R> Continuation<R> {
     }
 }
 
+impl<R> Progress<R> {
+    pub fn done(self) -> Result<R, Self> {
+        match self {
+            Self::Done(response) => Ok(response),
+            unfinished => Err(unfinished),
+        }
+    }
+}
+
 impl<R: 'static> Progress<R> {
     /// Runs `commands`, and goes on with their replies.
     pub(super) fn after(

@@ -10,9 +10,11 @@ impl Op for pb::PublishRequest {
     fn plan(&self, scope: &Scope<'_>) -> Result<impl IntoIterator<Item = Command>> {
         let channel = scope.key_in("channel", &self.channel)?;
         // A channel is no key to Redis. Routing by it all the same keeps its messages in order.
-        let publish = Command::write("PUBLISH", channel.clone()).on_keys([]);
+        let publish = Command::write("PUBLISH", channel.clone())
+            .on_keys([])
+            .expendable();
         Ok(publish
-            .arg(channel.into_bytes())
+            .arg(scope.channel(channel))
             .arg(scope.data(&self.data)?))
     }
 

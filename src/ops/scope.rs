@@ -48,6 +48,14 @@ impl Scope<'_> {
         Ok(self.namespace.key(self.short(field, key)?))
     }
 
+    /// A channel as Redis is told it. Redis shares channels between its databases, and this does not.
+    pub fn channel(&self, channel: Key) -> Bytes {
+        match self.config.channel_suffix(self.namespace) {
+            suffix if suffix.is_empty() => channel.into_bytes(),
+            suffix => [channel.as_bytes(), &suffix].concat().into(),
+        }
+    }
+
     pub fn prefix(&self, field: &'static str, prefix: &str) -> Result<Prefix> {
         Ok(self.namespace.prefix(self.short(field, prefix)?))
     }

@@ -1,102 +1,48 @@
-//! gRPC in and out. One table routes every method through the same admission, deadline and records.
+//! gRPC in and out.
+//!
+//! tonic's generated `services` take the calls, and read and write their messages with the `codec`.
+//! [`Router::serve`] does what every call has in common: credentials, admission, the deadline, the
+//! counting of its bytes, and its records.
 
-mod census;
+mod codec;
 mod headers;
-mod inbound;
-mod outbound;
+mod items;
+mod methods;
+mod request_body;
+mod response_body;
+mod services;
 mod standard;
 mod streams;
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::FutureExt;
+use http::{StatusCode, header::CONTENT_TYPE};
 use hyper::body::Incoming;
-use prost::Message;
 use tokio::time::timeout_at;
+use tonic::{Status, body::Body};
 
-pub use self::outbound::Response;
-use self::{headers::Known, inbound::Inbound, standard::StandardServices};
+use self::{
+    headers::Known, methods::Method, request_body::RequestBody, response_body::ResponseBody,
+    standard::StandardServices,
+};
 use crate::{
-    engine::{Call, Observation, Rpc, Session},
+    engine::{Call, Observation, Session},
     error::{Error, Result},
-    ops::operations,
-    pb,
-    telemetry::metrics::Metrics,
 };
 
-type Handler = fn(Call, Incoming) -> BoxFuture<'static, Result<Response>>;
-
-/// The handler of a unary method, from the `Call` method that answers it.
-macro_rules! unary {
-    ($answer:expr) => {
-        |call, body| {
-            async move {
-                // Lives until the answer is ready, so that the request's bytes stay counted.
-                let mut inbound = Inbound::new(&call, body);
-                let request = receive(&call, &mut inbound).await?;
-                let response = $answer(&call, request).await?;
-                Ok(outbound::reply(response, call.admission))
-            }
-            .boxed()
-        }
-    };
-}
-
-macro_rules! plain_operations {
-    ($($rpc:literal $case:ident $request:ident,)*) => {
-        &[$((concat!("tallybox.v1.CacheService/", $rpc), unary!(Call::run::<pb::$request>)),)*]
-    };
-}
-
-const OPERATIONS: &[(&str, Handler)] = operations!(plain_operations);
-
-/// These come after the operations, and so GetOrLease and Acquire, which wait here, replace their
-/// namesakes.
-const OTHER_METHODS: &[(&str, Handler)] = &[
-    (
-        "tallybox.v1.CacheService/GetOrLease",
-        unary!(Call::get_or_lease),
-    ),
-    ("tallybox.v1.CacheService/Acquire", unary!(Call::acquire)),
-    (
-        "tallybox.v1.CacheService/InvalidateTags",
-        unary!(Call::run::<pb::InvalidateTagsRequest>),
-    ),
-    ("tallybox.v1.CacheService/Scan", unary!(Call::scan)),
-    (
-        "tallybox.v1.CacheService/RemovePrefix",
-        unary!(Call::remove_prefix),
-    ),
-    ("tallybox.v1.CacheService/Batch", unary!(Call::batch)),
-    (
-        "tallybox.v1.CacheService/Transaction",
-        unary!(Call::transaction),
-    ),
-    (streams::PIPELINE, |call, body| {
-        streams::pipeline(call, body).boxed()
-    }),
-    ("tallybox.v1.CacheService/Subscribe", |call, body| {
-        streams::subscribe(call, body).boxed()
-    }),
-    ("tallybox.v1.AdminService/Status", unary!(Call::status)),
-    (
-        "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit",
-        unary!(Call::should_rate_limit),
-    ),
-];
+pub type Response = http::Response<Body>;
 
 pub struct Router {
-    routes: HashMap<&'static str, (Rpc, Handler)>,
+    methods: HashMap<&'static str, Method>,
     pub standard: StandardServices,
 }
 
 impl Router {
-    pub async fn new(metrics: &Metrics) -> anyhow::Result<Self> {
-        let route = |&(method, handler)| (method, (Rpc::new(method, metrics), handler));
-        let routes = OPERATIONS.iter().chain(OTHER_METHODS).map(route).collect();
+    pub async fn new() -> anyhow::Result<Self> {
         Ok(Self {
-            routes,
+            methods: methods::all()?,
             standard: StandardServices::new().await?,
         })
     }
@@ -106,41 +52,65 @@ impl Router {
         session: &Arc<Session>,
         request: http::Request<Incoming>,
     ) -> Response {
-        let method = request.uri().path().strip_prefix('/').unwrap_or_default();
-        let Some((rpc, handler)) = self.routes.get(method) else {
+        if let Some(refusal) = refuse_other_protocols(&request) {
+            return refusal;
+        }
+        let path = request.uri().path().strip_prefix('/').unwrap_or_default();
+        let Some(method) = self.methods.get(path) else {
             // Boxed, to keep it out of every call's future.
             return self.standard.serve(session, request).boxed().await;
         };
-        let (http::request::Parts { headers, .. }, body) = request.into_parts();
-        let known = Known::find(&headers);
-        let observation = Observation::start(&session.engine, rpc, known.parent);
+        let known = Known::find(request.headers());
+        let mut observation = Observation::start(&session.engine, method.rpc, known.parent);
+        let call = (known.for_call(observation.started))
+            .and_then(|headers| Call::admit(session, headers, &mut observation));
 
-        let outcome = async {
-            let headers = known.for_call(observation.started)?;
-            let deadline = headers.deadline;
-            let answer = handler(
-                Call::admit(session.clone(), rpc, headers, observation.span())?,
-                body,
-            );
-            match deadline {
-                Some(deadline) => timeout_at(deadline, answer)
-                    .await
-                    .unwrap_or(Err(Error::DeadlineExceeded)),
-                None => answer.await,
-            }
-        }
-        .await;
-
-        observation.finish(&session.engine, rpc, known.parent, outcome.as_ref().err());
-        outcome.unwrap_or_else(outbound::failure)
+        let outcome = match call {
+            Ok(call) => answer(method, Arc::new(call), request).await,
+            Err(error) => Err(error),
+        };
+        observation.finish(outcome.as_ref().err());
+        outcome.unwrap_or_else(failure)
     }
 }
 
-/// The one message of a call. Until it has come, the peer is the one being waited for.
-async fn receive<M: Message + Default + 'static>(
-    call: &Call,
-    inbound: &mut Inbound<M>,
-) -> Result<M> {
-    let _transfer = call.session.account.transfer();
-    inbound.only().await
+async fn answer(
+    method: &Method,
+    call: Arc<Call>,
+    request: http::Request<Incoming>,
+) -> Result<Response> {
+    let request = request.map(|body| RequestBody::new(body, call.clone(), method.streams_requests));
+    let response = codec::CALL.scope(call.clone(), method.service.serve(call.clone(), request));
+    let response = match call.deadline {
+        Some(deadline) => {
+            (timeout_at(deadline, response).await).or(Err(Error::DeadlineExceeded))?
+        }
+        None => response.await,
+    };
+    // A status among the headers is a failure: this server's own, or that of tonic's reading.
+    if let Some(error) = call.failure() {
+        return Err(error);
+    }
+    if let Some(status) = Status::from_header_map(response.headers()) {
+        return Err(codec::explain(&status, &call));
+    }
+    Ok(response.map(|body| Body::new(ResponseBody::new(body, call, method.streams_replies))))
+}
+
+fn failure(error: Error) -> Response {
+    Status::from(error).into_http()
+}
+
+/// gRPC answers 200 even to a failed call, which an HTTP probe would take for health.
+fn refuse_other_protocols(request: &http::Request<Incoming>) -> Option<Response> {
+    let content_type = request.headers().get(CONTENT_TYPE);
+    let subtype = content_type.and_then(|it| it.as_bytes().strip_prefix(b"application/grpc"));
+    let status = match subtype {
+        _ if request.method() != http::Method::POST => StatusCode::METHOD_NOT_ALLOWED,
+        Some([] | [b'+' | b';', ..]) => return None,
+        _ => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+    };
+    let mut response = Response::default();
+    *response.status_mut() = status;
+    Some(response)
 }

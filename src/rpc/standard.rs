@@ -4,8 +4,14 @@ use std::{convert::Infallible, sync::Arc};
 
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
+use http::header::CONTENT_TYPE;
 use hyper::body::Incoming;
-use tonic::{Code, Status};
+use tonic::{
+    Code, Status,
+    body::Body,
+    codec::{BufferSettings, EncodeBody},
+    metadata::GRPC_CONTENT_TYPE,
+};
 use tonic_health::{
     ServingStatus,
     pb::{
@@ -14,22 +20,28 @@ use tonic_health::{
     },
     server::{HealthReporter, HealthService},
 };
+use tonic_prost::ProstEncoder;
 use tonic_reflection::{pb as reflection, server::Builder};
 use tower::{ServiceExt, util::BoxCloneSyncService};
 
-use super::{
-    headers::Known,
-    outbound::{self, Response},
+use super::{Response, failure, headers::Known, refuse_other_protocols, response_body::until};
+use crate::{
+    auth::Credential,
+    capacity::{Permit, Resource},
+    engine::Session,
+    error::Error,
+    pb,
 };
-use crate::{auth::Credential, capacity::Admission, engine::Session, error::Error, pb};
 
 /// These requests hold a name and no more.
 const REQUEST_LIMIT: usize = 16 << 10;
 
 /// The names under which health says whether Redis answers. The whole server's changes last.
-const READINESS: [&str; 3] = [
+const READINESS: [&str; 4] = [
     "tallybox.v1.CacheService",
     "envoy.service.ratelimit.v3.RateLimitService",
+    // What probes of envoyproxy/ratelimit ask for.
+    "ratelimit",
     "",
 ];
 
@@ -99,18 +111,21 @@ impl StandardServices {
 
     /// Needs no credential.
     pub async fn serve_health(&self, session: &Arc<Session>, request: Request) -> Response {
+        if let Some(refusal) = refuse_other_protocols(&request) {
+            return refusal;
+        }
         let watching = match request.uri().path() {
             "/grpc.health.v1.Health/Check" => false,
             "/grpc.health.v1.Health/Watch" => true,
             _ => return Status::unimplemented("this address has no such method").into_http(),
         };
-        let admission = match session.account.admit_probe() {
-            Ok(admission) => admission,
-            Err(error) => return outbound::failure(error),
+        let permit = match session.own_account.admit(Resource::Probes) {
+            Ok(permit) => permit,
+            Err(error) => return failure(error),
         };
         let response = {
             // The answer waits for nothing but the request.
-            let _transfer = session.account.transfer();
+            let _transfer = session.transfers.begin();
             answer(&self.health, request).await
         };
         let status = Status::from_header_map(response.headers());
@@ -121,11 +136,17 @@ impl StandardServices {
                     status: WireStatus::ServiceUnknown.into(),
                 };
                 let updates = stream::iter([Ok(unknown)]).chain(stream::pending());
-                outbound::replies(updates, session.account.clone())
+                let encoder = ProstEncoder::new(BufferSettings::default());
+                let body = EncodeBody::new_server(encoder, updates, None, Default::default(), None);
+                let mut response = Response::new(Body::new(body));
+                response
+                    .headers_mut()
+                    .insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+                response
             }
             _ => response,
         };
-        until_shutdown(response, session, admission)
+        until_shutdown(response, session, permit)
     }
 
     pub async fn serve(&self, session: &Arc<Session>, request: Request) -> Response {
@@ -138,13 +159,13 @@ impl StandardServices {
         };
         let credential = Credential::from_header(Known::find(request.headers()).authorization);
         let known = session.authenticate(&credential);
-        let admission = match known.and_then(|()| session.account.admit()) {
-            Ok(admission) => admission,
-            Err(error) => return outbound::failure(error),
+        let permit = match known.and_then(|()| session.own_account.admit(Resource::Calls)) {
+            Ok(permit) => permit,
+            Err(error) => return failure(error),
         };
-        let response = until_shutdown(answer(service, request).await, session, admission);
+        let response = until_shutdown(answer(service, request).await, session, permit);
         let session = session.clone();
-        outbound::until(response, async move {
+        until(response, async move {
             session.revoked(|| session.authenticate(&credential)).await
         })
     }
@@ -156,10 +177,10 @@ async fn answer(service: &Service, request: Request) -> Response {
 }
 
 /// Keeps a call's place while it streams, and ends it at shutdown, which would otherwise wait.
-fn until_shutdown(response: Response, session: &Session, admission: Admission) -> Response {
+fn until_shutdown(response: Response, session: &Session, permit: Permit) -> Response {
     let stopping = session.engine.stopping.clone();
-    outbound::until(response, async move {
-        let _admission = admission;
+    until(response, async move {
+        let _permit = permit;
         stopping.cancelled().await;
         Error::ShuttingDown
     })

@@ -1,141 +1,107 @@
 //! The two streaming RPCs.
 
-use std::{future::pending, mem, pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc};
 
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use hyper::body::Incoming;
+use futures_util::{
+    FutureExt, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use tokio::{select, sync::mpsc, task::yield_now};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
 
-use super::{
-    inbound::Inbound,
-    outbound::{self, Response},
-};
+use super::codec;
 use crate::{
     capacity::Charge,
-    engine::{Call, Chunk, Rpc},
+    engine::{Call, Pipeline},
     error::{Error, Result},
     pb::{self, subscribe_response::Event},
 };
 
-pub const PIPELINE: &str = "tallybox.v1.CacheService/Pipeline";
+/// A stream takes in this many commands before it lets Redis begin on them.
+const INTAKE: usize = 1024;
 
-/// A chunk takes no further message once it holds this many bytes of them.
-const CHUNK_BYTES: usize = 4 << 20;
-
-type Messages = Inbound<pb::PipelineRequest>;
+type Replies<M> = BoxStream<'static, Result<M, Status>>;
 type Answers = mpsc::Sender<Result<(Vec<pb::PipelineResponse>, Charge)>>;
 
-pub async fn pipeline(call: Call, body: Incoming) -> Result<Response> {
-    let (inbound, account) = (Inbound::new(&call, body), call.session.account.clone());
+pub fn pipeline(
+    call: Arc<Call>,
+    requests: Streaming<pb::PipelineRequest>,
+) -> Replies<pb::PipelineResponse> {
     let (answers, answered) = mpsc::channel(1);
     tokio::spawn(async move {
         let outcome = select! {
             biased;
-            outcome = answer_all(&call, inbound, &answers) => outcome,
+            outcome = answer_all(&call, requests, &answers) => outcome,
             () = answers.closed() => return,
         };
         if let Err(error) = outcome {
             _ = answers.send(Err(error)).await;
         }
     });
-    let one_by_one = ReceiverStream::new(answered)
-        .map_ok(|(answers, charge)| {
-            // The charge lasts until the last of these answers has been taken.
-            stream::iter(answers).map(move |answer| {
-                let _kept = &charge;
-                Ok(answer)
-            })
+    let one_by_one = |(answers, charge)| {
+        // The charge lasts until the last of these answers has been taken.
+        stream::iter(answers).map(move |answer| {
+            let _kept = &charge;
+            Ok(answer)
         })
-        .try_flatten();
-    Ok(outbound::replies(one_by_one, account))
+    };
+    let answers = ReceiverStream::new(answered).map_err(Status::from);
+    answers.map_ok(one_by_one).try_flatten().boxed()
 }
 
-/// Stops only between chunks, so a message that got no answer was not run.
-async fn answer_all(call: &Call, mut inbound: Messages, answers: &Answers) -> Result<()> {
-    let rpc = Rpc::new(PIPELINE, &call.engine().metrics);
-    let mut interrupted = pin!(call.interrupted());
-    let mut closing = pin!(call.session.closing.cancelled());
-    let mut next = Intake::new(call, &rpc);
+/// Answers every message that it has taken in before it stops, so one with no answer was not run.
+async fn answer_all(
+    call: &Call,
+    mut requests: Streaming<pb::PipelineRequest>,
+    answers: &Answers,
+) -> Result<()> {
+    let mut interrupted = pin!(async {
+        select! {
+            biased;
+            error = call.stream_interrupted() => error,
+            () = call.session.closing.cancelled() => Error::Reconnect("its connection has reached `max_connection_age`"),
+        }
+    });
+    let (mut pipeline, mut end) = (Pipeline::new(call), None);
     loop {
-        select! {
-            biased;
-            error = &mut interrupted => return Err(error),
-            () = &mut closing => return Err(Error::ShuttingDown),
-            () = next.wait_for_first(&mut inbound) => {}
-        }
-        next.fill(&mut inbound).now_or_never();
-
-        let mut current = mem::replace(&mut next, Intake::new(call, &rpc));
-        let run = async {
-            while let Some(ready) = current.chunk.answers().await {
-                _ = answers.send(Ok(ready)).await;
-            }
-        };
-        // Once this chunk is on its way, the next is read and planned while Redis works.
-        let read_ahead = async {
-            yield_now().await;
-            next.fill(&mut inbound).await;
-            pending().await
-        };
-        select! {
-            biased;
-            () = run => {}
-            () = read_ahead, if current.end.is_none() => {}
-        }
-        inbound.release(current.bytes);
-        if let Some(end) = current.end {
+        if pipeline.is_empty()
+            && let Some(end) = end
+        {
             return end;
         }
-    }
-}
-
-/// A chunk, as its messages come in.
-struct Intake<'a> {
-    chunk: Chunk<'a>,
-    bytes: usize,
-    /// How the stream ends after this chunk, if it does.
-    end: Option<Result<()>>,
-}
-
-impl<'a> Intake<'a> {
-    fn new(call: &'a Call, rpc: &'a Rpc) -> Self {
-        Self {
-            chunk: Chunk::new(call, rpc),
-            bytes: 0,
-            end: None,
-        }
-    }
-
-    async fn wait_for_first(&mut self, inbound: &mut Messages) {
-        if self.bytes == 0 && self.end.is_none() {
-            self.take_one(inbound).await;
-        }
-    }
-
-    /// Cancel safe.
-    async fn fill(&mut self, inbound: &mut Messages) {
-        while self.end.is_none() && !self.chunk.is_full() && self.bytes < CHUNK_BYTES {
-            self.take_one(inbound).await;
-        }
-    }
-
-    async fn take_one(&mut self, inbound: &mut Messages) {
-        self.end = match inbound.next().await {
-            Ok(Some((size, message))) => {
-                self.bytes += size;
-                self.chunk.add(message).err().map(Err)
+        select! {
+            biased;
+            Ok(place) = answers.reserve(), if pipeline.has_answers() => {
+                place.send(Ok(pipeline.answers().await));
             }
-            last => Some(last.map(drop)),
-        };
+            error = &mut interrupted, if end.is_none() => end = Some(Err(error)),
+            () = pipeline.advance() => {}
+            first = requests.next(), if end.is_none() && pipeline.has_room() => {
+                let (mut next, enough) = (Some(first), pipeline.commands() + INTAKE);
+                while let Some(request) = next.take() {
+                    end = match request {
+                        Some(Ok(request)) => pipeline.add(request).err().map(Err),
+                        Some(Err(status)) => Some(Err(call.failure().unwrap_or_else(|| codec::explain(&status, call)))),
+                        None => Some(Ok(())),
+                    };
+                    if end.is_none() && pipeline.has_room() && pipeline.commands() < enough {
+                        next = requests.next().now_or_never();
+                    }
+                }
+                // The senders run on this thread too.
+                pipeline.advance().now_or_never();
+                yield_now().await;
+            }
+        }
     }
 }
 
-pub async fn subscribe(call: Call, body: Incoming) -> Result<Response> {
-    let request = super::receive(&call, &mut Inbound::new(&call, body)).await?;
-    let subscription = call.subscribe(request).await?;
-    let account = call.session.account.clone();
-    let call = Arc::new(call);
+pub async fn subscribe(
+    call: Arc<Call>,
+    request: pb::SubscribeRequest,
+) -> Result<Replies<pb::SubscribeResponse>> {
+    let subscription = call.open_subscription(request).await?;
     let watched = call.clone();
 
     let ready = pb::SubscribeResponse {
@@ -145,13 +111,11 @@ pub async fn subscribe(call: Call, body: Incoming) -> Result<Response> {
         Some((call.hear(&subscription).await, (call, subscription)))
     });
     // Shared, because the same interruption both stops the events and says why they stopped.
-    let interrupted = async move { watched.interrupted().await }.shared();
+    let interrupted = async move { watched.stream_interrupted().await }.shared();
     let events = stream::iter([ready])
         .chain(events)
         .take_until(interrupted.clone())
         .map(Ok);
-    Ok(outbound::replies(
-        events.chain(interrupted.map(Err).into_stream()),
-        account,
-    ))
+    let end = interrupted.map(|error| Err(error.into())).into_stream();
+    Ok(events.chain(end).boxed())
 }

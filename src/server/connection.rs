@@ -25,11 +25,10 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectReader;
 
-use super::tls;
+use super::{strangers::Visit, tls, turns::TakingTurns};
 use crate::{
-    capacity::Account,
     config::Connections,
-    engine::{Engine, Session},
+    engine::{Engine, Session, Transfers},
     rpc::Router,
 };
 
@@ -64,8 +63,12 @@ struct Connection {
 }
 
 impl Front {
-    pub async fn serve(self: Arc<Self>, accepted: Accepted, worker: usize) {
-        if let Err(error) = self.greet_and_serve(accepted, worker).await {
+    pub async fn serve(self: Arc<Self>, accepted: Accepted, worker: usize, visit: Arc<Visit>) {
+        let ended = select! {
+            ended = self.greet_and_serve(accepted, worker, &visit) => ended,
+            () = visit.evicted.notified() => Err(io::Error::other("it gave way to a new one")),
+        };
+        if let Err(error) = ended {
             tracing::debug!(%error, "a connection ended early");
         }
     }
@@ -74,12 +77,16 @@ impl Front {
         self: &Arc<Self>,
         accepted: Accepted,
         worker: usize,
+        visit: &Visit,
     ) -> io::Result<()> {
         let greet_by = Instant::now() + self.settings().handshake_timeout;
         let health_only = matches!(accepted, Accepted::Health(_));
         let open = |names| Connection {
             front: self.clone(),
-            session: self.engine.session(worker, names),
+            session: visit
+                .session
+                .get_or_init(|| Session::new(&self.engine, worker, names))
+                .clone(),
             health_only,
         };
         let stream = match accepted {
@@ -126,7 +133,7 @@ impl Connection {
         // hyper would wait for ever for the greeting, and does not say when it has come.
         let received = Arc::new(AtomicUsize::new(0));
         let counter = received.clone();
-        let stream = InspectReader::new(stream, move |bytes| {
+        let stream = InspectReader::new(TakingTurns::new(stream, session.clone()), move |bytes| {
             _ = counter.fetch_add(bytes.len(), Relaxed)
         });
         let greeted = || received.load(Relaxed) >= GREETING_BYTES;
@@ -148,7 +155,7 @@ impl Connection {
         let mut stalled = pin!(async {
             select! {
                 true = async { sleep_until(greet_by).await; !greeted() } => "the peer did not finish its handshake",
-                () = stall(&session.account, settings.stall_timeout) => "the peer stopped sending or reading",
+                () = stall(&session.transfers, settings.stall_timeout) => "the peer stopped sending or reading",
             }
         });
         let mut closing = pin!(this.time_to_close());
@@ -204,12 +211,12 @@ fn http2_settings(settings: &Connections) -> http2::Builder<TokioExecutor> {
 }
 
 /// Returns once the peer has kept the server waiting for `limit`, with no progress on any call.
-async fn stall(account: &Account, limit: Duration) {
+async fn stall(transfers: &Transfers, limit: Duration) {
     const LOOKS: u32 = 4;
     let (mut last, mut unchanged) = (None, 0);
     while unchanged < LOOKS {
         sleep(limit / LOOKS).await;
-        let now = account.awaited();
+        let now = transfers.awaited();
         unchanged = if now.is_some() && now == last {
             unchanged + 1
         } else {

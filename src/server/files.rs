@@ -42,8 +42,10 @@ pub fn load(config: &Config) -> Result<Loaded> {
         .as_deref()
         .map(envoy::Limits::load)
         .transpose()?;
-    if let Some(limits) = &envoy_limits {
-        tracing::info!(domains = limits.domains(), "loaded the Envoy limits");
+    match envoy_limits.as_ref().map(envoy::Limits::domains) {
+        Some(0) => tracing::warn!("the Envoy limits define no domain, so nothing is limited yet"),
+        Some(domains) => tracing::info!(domains, "loaded the Envoy limits"),
+        None => {}
     }
     Ok(Loaded {
         clients,
@@ -81,7 +83,8 @@ impl Watched {
                 let Some(path) = &settings.envoy.envoy_limits else {
                     return Ok(());
                 };
-                envoy::Limits::load(path).map(|limits| engine.envoy_limits.store(Arc::new(limits)))
+                envoy::Limits::load_some(path)
+                    .map(|limits| engine.envoy_limits.store(Arc::new(limits)))
             }),
         );
     }

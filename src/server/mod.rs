@@ -4,12 +4,14 @@ mod connection;
 mod files;
 mod listeners;
 mod scrape;
+mod strangers;
 mod tls;
+mod turns;
 mod workers;
 
-use std::{future::pending, io, num::NonZeroUsize, pin::pin, sync::Arc, thread};
+use std::{future::pending, io, pin::pin, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{net::TcpListener, runtime::Handle, select, time::timeout};
 use tokio_util::task::TaskTracker;
@@ -19,12 +21,15 @@ use self::{
     connection::{Accepted, Front},
     files::{Loaded, Watched},
     listeners::{UnixSocket, accept_each},
+    strangers::Strangers,
     workers::Workers,
 };
 use crate::{
     backend::{Backends, Embedded},
     config::{BackendConfig, Config},
     engine::Engine,
+    envoy,
+    ops::SEQUENCE,
     rpc::Router,
     telemetry::{logs::Throttle, metrics::Metrics, traces::Traces},
 };
@@ -35,17 +40,20 @@ const SIDE_CONNECTIONS: usize = 256;
 
 /// Reads every file that the settings name, and connects to nothing.
 pub async fn check(config: &Config) -> Result<()> {
-    let limits = files::load(config)?.envoy_limits;
+    files::load(config)?;
     if let Some(path) = &config.settings.envoy.envoy_limits {
-        ensure!(
-            limits.domains() > 0,
-            "{} defines no domain, so nothing would be limited",
-            path.display()
-        );
+        envoy::Limits::load_some(path)?;
     }
-    Backends::new(&config.backends, &config.settings, 1, Arc::default())
+    Traces::from_env()?;
+    Backends::new(config, &SEQUENCE, Arc::default())
         .await
         .map(drop)
+}
+
+/// Makes a backend the active one of its group, on every replica that has these settings.
+pub async fn switch(config: &Config, backend: &str) -> Result<()> {
+    let backends = Backends::new(config, &SEQUENCE, Arc::default()).await?;
+    backends.order_switch(backend).await
 }
 
 /// Serves until `shutdown` completes, and then until the calls in flight have finished.
@@ -91,6 +99,7 @@ pub async fn serve(
 struct Server {
     front: Arc<Front>,
     workers: Arc<Workers>,
+    strangers: Strangers,
     refusals: Throttle,
 }
 
@@ -103,13 +112,7 @@ impl Server {
             envoy_limits,
         }: Loaded,
     ) -> Result<Self> {
-        let cores = || thread::available_parallelism().ok();
-        let worker_count = config
-            .settings
-            .serving
-            .workers
-            .or_else(cores)
-            .map_or(1, NonZeroUsize::get);
+        let worker_count = config.workers();
         let metrics = Arc::new(Metrics::default());
         let traces = Traces::from_env()?;
         tracing::info!(
@@ -122,15 +125,9 @@ impl Server {
             tracing::info!(backend = backend.name, address = %backend.url, "using Redis");
         }
 
-        let backends = Backends::new(
-            &config.backends,
-            &config.settings,
-            worker_count,
-            metrics.clone(),
-        )
-        .await?;
+        let backends = Backends::new(&config, &SEQUENCE, metrics.clone()).await?;
         backends.start().await?;
-        let router = Router::new(&metrics).await?;
+        let router = Router::new().await?;
         let workers = Arc::new(Workers::start(worker_count, &metrics)?);
         let engine = Arc::new(Engine::new(
             config,
@@ -140,6 +137,8 @@ impl Server {
             metrics,
             traces,
         ));
+        let delivering = engine.clone();
+        workers.on_own_thread("pubsub", async move { delivering.deliver_messages().await })?;
         Ok(Self {
             front: Arc::new(Front {
                 engine,
@@ -147,6 +146,7 @@ impl Server {
                 tls: tls.into(),
             }),
             workers,
+            strangers: Strangers::default(),
             refusals: Throttle::default(),
         })
     }
@@ -213,20 +213,22 @@ impl Server {
     fn assign(&self, accepted: io::Result<Accepted>) {
         let engine = &self.front.engine;
         let limit = engine.config.settings.connections.max_connections;
-        if self.workers.connections() >= limit {
+        if self.workers.connections() >= limit && !self.strangers.evict_one() {
             engine.metrics.refused_connections.inc();
             if self.refusals.allows() {
                 tracing::warn!(limit, "refusing connections: `max_connections` is reached");
             }
         } else if let Ok(accepted) = accepted {
-            self.workers
-                .assign(|worker| self.front.clone().serve(accepted, worker));
+            let visit = self.strangers.arrive();
+            (self.workers).assign(|worker| self.front.clone().serve(accepted, worker, visit));
         }
     }
 
     async fn accept_probes(&self, listener: TcpListener) {
         accept_few(listener, |stream| {
-            self.front.clone().serve(Accepted::Health(stream), 0)
+            self.front
+                .clone()
+                .serve(Accepted::Health(stream), 0, Arc::default())
         })
         .await;
     }
@@ -234,7 +236,8 @@ impl Server {
     async fn accept_scrapes(&self, listener: TcpListener) {
         accept_few(listener, |stream| {
             let (engine, workers) = (self.front.engine.clone(), self.workers.clone());
-            scrape::serve(stream, move || {
+            let is_serving = *engine.backends.serving().borrow() && !engine.stopping.is_cancelled();
+            scrape::serve(stream, is_serving, move || {
                 engine.measure();
                 engine
                     .metrics

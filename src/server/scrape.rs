@@ -11,12 +11,17 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// Answers one request.
-pub async fn serve(stream: TcpStream, render: impl Fn() -> String) {
+pub async fn serve(stream: TcpStream, is_serving: bool, render: impl Fn() -> String) {
     let answer = |request: Request<Incoming>| {
         let response = match request.uri().path() {
             "/metrics" => Response::builder()
                 .header(CONTENT_TYPE, OPEN_METRICS)
                 .body(render()),
+            // What probes of envoyproxy/ratelimit ask for.
+            "/healthcheck" if is_serving => Response::builder().body("OK".into()),
+            "/healthcheck" => Response::builder()
+                .status(StatusCode::SERVICE_UNAVAILABLE)
+                .body("NOT_SERVING".into()),
             _ => Response::builder()
                 .status(StatusCode::NOT_FOUND)
                 .body("Metrics are at /metrics\n".into()),

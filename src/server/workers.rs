@@ -18,7 +18,7 @@ use crate::telemetry::metrics::Metrics;
 pub struct Workers {
     workers: Vec<Worker>,
     connections: TaskTracker,
-    _stop: DropGuard,
+    stop: DropGuard,
 }
 
 struct Worker {
@@ -30,25 +30,27 @@ impl Workers {
     pub fn start(count: usize, metrics: &Metrics) -> io::Result<Self> {
         let stop = CancellationToken::new();
         let start = |index| {
-            let runtime = runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()?;
-            let worker = Worker {
-                runtime: runtime.handle().clone(),
+            Ok(Worker {
+                runtime: start_thread(format!("worker-{index}"), &stop)?,
                 connections: metrics.connections(index),
-            };
-            let stopped = stop.clone().cancelled_owned();
-            thread::Builder::new()
-                .name(format!("worker-{index}"))
-                .spawn(move || runtime.block_on(stopped))?;
-            Ok(worker)
+            })
         };
         let workers = (0..count).map(start).collect::<io::Result<_>>()?;
         Ok(Self {
             workers,
             connections: TaskTracker::new(),
-            _stop: stop.drop_guard(),
+            stop: stop.drop_guard(),
         })
+    }
+
+    /// Runs a task on a thread that does nothing else, and that ends with the workers.
+    pub fn on_own_thread(
+        &self,
+        name: &str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> io::Result<()> {
+        start_thread(name.into(), self.stop.token())?.spawn(task);
+        Ok(())
     }
 
     pub fn connections(&self) -> usize {
@@ -87,4 +89,15 @@ impl Workers {
         self.connections.close();
         self.connections.wait().await;
     }
+}
+
+fn start_thread(name: String, stop: &CancellationToken) -> io::Result<Handle> {
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let (handle, stopped) = (runtime.handle().clone(), stop.clone().cancelled_owned());
+    thread::Builder::new()
+        .name(name)
+        .spawn(move || runtime.block_on(stopped))?;
+    Ok(handle)
 }

@@ -1,4 +1,4 @@
-//! Prometheus metrics. Every label's values come from the code or the settings, never from a call.
+//! Prometheus metrics. No caller can make the number of series grow without bound.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ use prometheus_client::{
 };
 use tonic::Code;
 
-use crate::{config::Policy, error::Error};
+use super::envoy::EnvoyMetrics;
+use crate::{config::Policy, error::Error, namespace::Key, pb};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Named = [(&'static str, String); 1];
@@ -24,19 +25,21 @@ type RuleLabels = [(&'static str, String); 4];
 
 pub struct Metrics {
     registry: Registry,
-    calls: Family<Labels<1>, Counter>,
+    calls: Family<Labels<3>, Counter>,
     call_duration: Family<Labels<1>, Histogram>,
-    errors: Family<Labels<3>, Counter>,
-    hits: Counter,
-    misses: Counter,
-    allowed: Counter,
-    denied: Counter,
+    errors: Family<Labels<5>, Counter>,
+    lookups: Family<Labels<3>, Counter>,
+    decisions: Family<Labels<3>, Counter>,
+    bytes: Family<Labels<3>, Counter>,
     policy_decisions: Family<RuleLabels, Counter>,
+    pub envoy: EnvoyMetrics,
     pub redis_duration: Histogram,
     pub redis_connections: Gauge,
     pub redis_retries: Counter,
     backend_healthy: Family<Named, Gauge>,
     backend_active: Family<Named, Gauge>,
+    backend_replicas: Family<Named, Gauge>,
+    backend_evicts: Family<Named, Gauge>,
     pub backend_switches: Counter,
     connections: Family<Named, Gauge>,
     pub refused_connections: Counter,
@@ -46,6 +49,24 @@ pub struct Metrics {
     pub waiters: Gauge,
     pub tasks: Gauge,
     pub reload_failures: Counter,
+}
+
+/// The series of one client in one namespace.
+pub struct CallerMetrics {
+    pub client: &'static str,
+    namespace: &'static str,
+    hits: Counter,
+    misses: Counter,
+    allowed: Counter,
+    denied: Counter,
+    pub received: Counter,
+    pub sent: Counter,
+}
+
+impl CallerMetrics {
+    fn labels(&self, own: (&'static str, &'static str)) -> Labels<3> {
+        [own, ("client", self.client), ("namespace", self.namespace)]
+    }
 }
 
 /// One RPC's series, looked up once rather than on each call.
@@ -61,6 +82,7 @@ pub struct Tally {
     misses: u64,
     allowed: u64,
     denied: u64,
+    denied_subjects: Vec<Key>,
     /// A policy, and a bit for each of its rules that denied the cost.
     policies: Vec<(Arc<Policy>, u32)>,
 }
@@ -82,7 +104,13 @@ impl Tally {
         self.policies.push((policy, bits.sum()));
     }
 
-    pub fn decision(&mut self, allowed: bool) {
+    pub fn denied_subjects(&self) -> &[Key] {
+        &self.denied_subjects
+    }
+
+    /// `subjects` are those that denied it, if it was denied.
+    pub fn decision(&mut self, allowed: bool, subjects: impl IntoIterator<Item = Key>) {
+        (self.denied_subjects).extend(subjects.into_iter().filter(|_| !allowed));
         *(if allowed {
             &mut self.allowed
         } else {
@@ -107,15 +135,10 @@ fn new<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &
 
 impl Default for Metrics {
     fn default() -> Self {
-        let mut owned = Registry::with_prefix("tallybox");
-        let registry = &mut owned;
-        let lookups: Family<Labels<1>, Counter> =
-            new(registry, "lookups", "Reads of a value, by result");
-        let decisions: Family<Labels<1>, Counter> = new(
-            registry,
-            "rate_limit_decisions",
-            "Rate limit checks, by result",
-        );
+        let mut owned = Registry::default();
+        #[cfg(target_os = "linux")]
+        owned.register_collector(Box::new(super::process::ProcessMetrics));
+        let registry = owned.sub_registry_with_prefix("tallybox");
         Self {
             calls: new(
                 registry,
@@ -133,19 +156,23 @@ impl Default for Metrics {
                 "errors",
                 "Failed calls, and failed operations inside calls",
             ),
-            hits: lookups.get_or_create_owned(&[("result", "hit")]),
-            misses: lookups.get_or_create_owned(&[("result", "miss")]),
-            allowed: decisions.get_or_create_owned(&[("result", "allowed")]),
-            denied: decisions.get_or_create_owned(&[("result", "denied")]),
+            lookups: new(registry, "lookups", "Reads of a value, by result"),
+            decisions: new(
+                registry,
+                "rate_limit_decisions",
+                "Rate limit checks, by result",
+            ),
+            bytes: new(registry, "bytes", "Bytes of messages received and sent"),
             policy_decisions: new(
                 registry,
                 "policy_decisions",
                 "Rate limit checks by policy, by what each of its rules said",
             ),
+            envoy: EnvoyMetrics::new(registry),
             redis_duration: add(
                 registry,
                 "redis_duration_seconds",
-                "Time for one trip to Redis",
+                "Time for one round trip to Redis",
                 latency(),
             ),
             redis_connections: new(registry, "redis_connections", "Open connections to Redis"),
@@ -160,6 +187,16 @@ impl Default for Metrics {
                 "Whether a backend passes its checks",
             ),
             backend_active: new(registry, "backend_active", "Whether calls go to a backend"),
+            backend_replicas: new(
+                registry,
+                "backend_confirming_replicas",
+                "Replicas that confirm each write; on a cluster, the fewest of any shard",
+            ),
+            backend_evicts: new(
+                registry,
+                "backend_evicts",
+                "Whether a backend evicts keys without allow_eviction",
+            ),
             backend_switches: new(
                 registry,
                 "backend_switches",
@@ -199,29 +236,50 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn rpc(&self, rpc: &'static str) -> RpcMetrics {
+    /// The labels are kept for good, so the caller must bound their number.
+    pub fn caller(&self, client: &str, namespace: &str) -> CallerMetrics {
+        let (client, namespace): (&str, &str) =
+            (String::from(client).leak(), String::from(namespace).leak());
+        let series = |family: &Family<Labels<3>, Counter>, own| {
+            family.get_or_create_owned(&[own, ("client", client), ("namespace", namespace)])
+        };
+        CallerMetrics {
+            client,
+            namespace,
+            hits: series(&self.lookups, ("result", "hit")),
+            misses: series(&self.lookups, ("result", "miss")),
+            allowed: series(&self.decisions, ("result", "allowed")),
+            denied: series(&self.decisions, ("result", "denied")),
+            received: series(&self.bytes, ("direction", "received")),
+            sent: series(&self.bytes, ("direction", "sent")),
+        }
+    }
+
+    pub fn rpc(&self, caller: &CallerMetrics, rpc: &'static str) -> RpcMetrics {
         RpcMetrics {
-            calls: self.calls.get_or_create_owned(&[("rpc", rpc)]),
+            calls: self.calls.get_or_create_owned(&caller.labels(("rpc", rpc))),
             duration: self.call_duration.get_or_create_owned(&[("rpc", rpc)]),
         }
     }
 
-    pub fn count_error(&self, rpc: &'static str, error: &Error) {
-        let labels = [
-            ("rpc", rpc),
+    pub fn count_error(&self, caller: &CallerMetrics, rpc: &'static str, error: &Error) {
+        let [rpc, client, namespace] = caller.labels(("rpc", rpc));
+        let (code, reason) = (
             ("code", code_name(error.code())),
             ("reason", error.reason()),
-        ];
+        );
+        let labels = [rpc, code, reason, client, namespace];
         self.errors.get_or_create(&labels).inc();
     }
 
-    pub fn count(&self, tally: Tally) {
+    pub fn count(&self, caller: &CallerMetrics, tally: Tally) {
         let Tally {
             hits,
             misses,
             allowed,
             denied,
             policies,
+            ..
         } = tally;
         for (policy, denials) in policies {
             for (index, rule) in policy.rules.iter().enumerate() {
@@ -236,10 +294,10 @@ impl Metrics {
             }
         }
         for (counter, more) in [
-            (&self.hits, hits),
-            (&self.misses, misses),
-            (&self.allowed, allowed),
-            (&self.denied, denied),
+            (&caller.hits, hits),
+            (&caller.misses, misses),
+            (&caller.allowed, allowed),
+            (&caller.denied, denied),
         ] {
             if more > 0 {
                 counter.inc_by(more);
@@ -247,14 +305,16 @@ impl Metrics {
         }
     }
 
-    pub fn set_backend(&self, name: &str, healthy: bool, active: bool) {
-        let labels = [("backend", escape(name))];
-        self.backend_healthy
-            .get_or_create(&labels)
-            .set(healthy.into());
-        self.backend_active
-            .get_or_create(&labels)
-            .set(active.into());
+    pub fn set_backend(&self, status: &pb::BackendStatus, evicts_unbidden: bool) {
+        let labels = [("backend", status.name.clone())];
+        for (family, value) in [
+            (&self.backend_healthy, status.healthy.into()),
+            (&self.backend_active, status.active.into()),
+            (&self.backend_replicas, status.confirming_replicas.into()),
+            (&self.backend_evicts, evicts_unbidden.into()),
+        ] {
+            family.get_or_create(&labels).set(value);
+        }
     }
 
     pub fn connections(&self, worker: usize) -> Gauge {
@@ -268,14 +328,6 @@ impl Metrics {
         text::encode(&mut page, &self.registry).expect("writing to a String cannot fail");
         page
     }
-}
-
-/// The encoder writes label values as they are.
-fn escape(label: &str) -> String {
-    label
-        .replace('\\', r"\\")
-        .replace('"', "\\\"")
-        .replace('\n', r"\n")
 }
 
 /// A status code as gRPC's specification spells it.

@@ -2,13 +2,33 @@
 
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig, WithTonicConfig};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 /// An empty variable counts as unset, as the specification asks.
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The values of a variable's list that are among `known`. The specification asks that any other be
+/// reported, and then ignored.
+pub fn choices(name: &str, known: &[&'static str]) -> Vec<&'static str> {
+    let recognise = |value: &str| {
+        let choice = known
+            .iter()
+            .find(|it| it.eq_ignore_ascii_case(value.trim()));
+        if choice.is_none() {
+            tracing::warn!(
+                "ignoring `{value}` in {name}, which takes {}",
+                known.join(" or ")
+            );
+        }
+        choice.copied()
+    };
+    variable(name).map_or_else(Vec::new, |list| {
+        list.split(',').filter_map(recognise).collect()
+    })
 }
 
 fn exporter_variable(name: &str) -> Option<String> {
@@ -28,26 +48,29 @@ pub fn exporter() -> Result<Option<SpanExporter>> {
     let disabled =
         variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let endpoint = exporter_variable("ENDPOINT");
-    match variable("OTEL_TRACES_EXPORTER").as_deref() {
-        _ if disabled => return Ok(None),
-        Some("none") => return Ok(None),
-        None if endpoint.is_none() => return Ok(None),
-        Some("otlp") | None => {}
-        Some(other) => bail!("OTEL_TRACES_EXPORTER must be otlp or none, not `{other}`"),
+    let exporters = choices("OTEL_TRACES_EXPORTER", &["otlp", "none"]);
+    let is_wanted = match exporters.is_empty() {
+        true => endpoint.is_some(),
+        false => exporters.contains(&"otlp"),
+    };
+    if disabled || !is_wanted {
+        return Ok(None);
     }
 
     let secure = endpoint.is_some_and(|endpoint| !endpoint.starts_with("http://"));
     let ca = pem_file("CERTIFICATE")?;
     let identity = pem_file("CLIENT_CERTIFICATE")?.zip(pem_file("CLIENT_KEY")?);
-    let exporter = match exporter_variable("PROTOCOL").as_deref() {
-        Some("grpc") => over_grpc(secure, ca, identity),
+    let protocols = [
+        "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL",
+        "OTEL_EXPORTER_OTLP_PROTOCOL",
+    ];
+    let protocols = protocols.map(|name| choices(name, &["grpc", "http/protobuf"]));
+    let exporter = match protocols.concat().first() {
+        Some(&"grpc") => over_grpc(secure, ca, identity),
         // A blocking HTTP client may not be built on a runtime's thread.
-        Some("http/protobuf") | None => std::thread::spawn(move || over_http(secure, ca, identity))
+        _ => std::thread::spawn(move || over_http(secure, ca, identity))
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-        Some(other) => {
-            bail!("OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not `{other}`")
-        }
     };
     exporter
         .map(Some)
@@ -72,10 +95,13 @@ fn over_grpc(secure: bool, ca: Option<Pem>, identity: Option<(Pem, Pem)>) -> Res
 }
 
 fn over_http(secure: bool, ca: Option<Pem>, identity: Option<(Pem, Pem)>) -> Result<SpanExporter> {
-    let timeout = exporter_variable("TIMEOUT").map_or(Ok(10_000), |millis| millis.parse());
-    let timeout = std::time::Duration::from_millis(
-        timeout.context("OTEL_EXPORTER_OTLP_TIMEOUT is not a number")?,
-    );
+    let millis = exporter_variable("TIMEOUT").and_then(|text| {
+        let report = |_: &_| {
+            tracing::warn!("ignoring `{text}` in OTEL_EXPORTER_OTLP_TIMEOUT, which takes a number")
+        };
+        text.parse().inspect_err(report).ok()
+    });
+    let timeout = std::time::Duration::from_millis(millis.unwrap_or(10_000));
     let mut client = reqwest::blocking::Client::builder().timeout(timeout);
     if let Some(ca) = ca {
         client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&ca)?);

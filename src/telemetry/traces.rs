@@ -1,8 +1,8 @@
-//! Spans: one per call, and below it one per trip to Redis. None carries a key or a value.
+//! Spans: one per call, and below it one per round trip to Redis. None carries a key or a value.
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use opentelemetry::{
     Context, KeyValue, TraceId,
     propagation::{Extractor, TextMapPropagator},
@@ -38,8 +38,7 @@ impl Parent<'_> {
     }
 
     pub fn trace_id(&self) -> Option<TraceId> {
-        self.traceparent?;
-        let id = self.context().span().span_context().trace_id();
+        let id = TraceId::from_hex(self.traceparent?.split('-').nth(1)?).ok()?;
         (id != TraceId::INVALID).then_some(id)
     }
 }
@@ -72,14 +71,8 @@ impl Traces {
         let Some(exporter) = otlp::exporter()? else {
             return Ok(None);
         };
-        let follows_callers = match otlp::variable("OTEL_PROPAGATORS") {
-            None => true,
-            Some(names) if names.split(',').any(|name| name.trim() == "tracecontext") => true,
-            Some(names) if names == "none" => false,
-            Some(names) => {
-                bail!("OTEL_PROPAGATORS must include tracecontext or be none, not `{names}`")
-            }
-        };
+        let propagators = otlp::choices("OTEL_PROPAGATORS", &["tracecontext", "baggage", "none"]);
+        let follows_callers = propagators.is_empty() || propagators.contains(&"tracecontext");
 
         let mut batches = sdk::BatchConfigBuilder::default();
         if otlp::variable("OTEL_BSP_MAX_QUEUE_SIZE").is_none() {
@@ -137,8 +130,8 @@ impl Traces {
         )))
     }
 
-    /// Records a finished trip to Redis below a call's span.
-    pub fn trip(&self, parent: &SpanContext, trip: Trip<'_>) {
+    /// Records a finished round trip to Redis below a call's span.
+    pub fn redis(&self, parent: &SpanContext, trip: RedisSpan<'_>) {
         let mut attributes = Vec::with_capacity(6);
         attributes.extend([
             KeyValue::new("db.system.name", "redis"),
@@ -171,7 +164,7 @@ impl Traces {
     }
 }
 
-pub struct Trip<'a> {
+pub struct RedisSpan<'a> {
     pub operation: &'static str,
     pub commands: usize,
     /// `server.address` and `server.port`.

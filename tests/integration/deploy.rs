@@ -9,7 +9,7 @@ use tallybox::pb;
 use tonic::{Code, Request, client::Grpc};
 use tonic_prost::ProstCodec;
 
-use crate::support::{Backend, Deployment, Tallybox, Topology};
+use crate::support::{Backend, Deployment, Tallybox, Topology, every_metric};
 
 const DASHBOARD: &str = include_str!("../../deploy/grafana-dashboard.json");
 const ALERTS: &str = include_str!("../../deploy/prometheus-alerts.yml");
@@ -56,12 +56,7 @@ fn methods_with_a_request_id() -> BTreeSet<String> {
 
 #[tokio::test]
 async fn the_dashboard_and_the_alerts_name_only_metrics_that_the_server_has() {
-    let deployment = Deployment::standalone().await;
-    // A series with labels appears with its first call, or its first failure.
-    let refused = deployment.client().call(pb::GetRequest::default()).await;
-    assert!(refused.is_err());
-
-    let metrics = deployment.server.metrics().await;
+    let metrics = every_metric().await;
     let served = metric_names(&metrics);
 
     for used in [DASHBOARD, ALERTS].map(metric_names) {

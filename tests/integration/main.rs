@@ -8,6 +8,7 @@ mod client;
 mod deploy;
 mod envoy;
 mod faults;
+mod load;
 mod operating;
 mod properties;
 mod reference;

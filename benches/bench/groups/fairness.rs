@@ -132,7 +132,7 @@ pub async fn top(lab: &Lab) -> Vec<Row> {
     }
 
     let busiest: Vec<_> = (0..10).map(|rank| key("absent", rank)).collect();
-    let ask = Shot::new(TOP, &(), move |reply: BusiestKeys| {
+    let ask = Shot::new(TOP, &(), move |reply: tallybox::pb::TopResponse| {
         let named = reply.by_calls.iter();
         Ok(named.filter(|entry| busiest.contains(&entry.key)).count())
     });
@@ -150,17 +150,4 @@ pub async fn top(lab: &Lab) -> Vec<Row> {
         .at_least(9.0),
         Row::new("Growth of peak memory", usage.peak_mib() - before, "MiB").at_most(8.0),
     ]
-}
-
-/// The part of Top's answer that is judged.
-#[derive(prost::Message)]
-struct BusiestKeys {
-    #[prost(message, repeated, tag = 1)]
-    by_calls: Vec<BusyKey>,
-}
-
-#[derive(prost::Message)]
-struct BusyKey {
-    #[prost(string, tag = 2)]
-    key: String,
 }

@@ -25,6 +25,12 @@ pub struct Backend {
     pub healthy: bool,
     /// Why a health check of it last failed.
     pub last_error: Option<String>,
+    /// The backends of one group fail over to each other.
+    pub group: String,
+    /// How many replicas confirm each write now.
+    pub confirming_replicas: u32,
+    /// Its eviction policy, `none` or `unknown`.
+    pub eviction: String,
 }
 
 /// # Administration
@@ -43,6 +49,9 @@ fn backend(status: pb::BackendStatus) -> Backend {
         name: status.name,
         active: status.active,
         healthy: status.healthy,
+        group: status.group,
+        confirming_replicas: status.confirming_replicas.cast_unsigned(),
+        eviction: status.eviction,
         last_error: Some(status.last_error).filter(|error| !error.is_empty()),
     }
 }

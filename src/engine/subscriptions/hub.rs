@@ -11,10 +11,13 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::mailbox::{Backlogs, Event, Mailbox, Parcel};
+use super::{
+    audience::Audience,
+    mailbox::{Event, Mailbox, MailboxLimits, Published},
+};
 use crate::{
     backend::{
-        Backends,
+        Group,
         pubsub::{Listener, Message, Topic},
     },
     error::{Error, Result},
@@ -29,22 +32,21 @@ pub enum Request {
     Leave(Arc<Mailbox>),
 }
 
-/// The mailboxes of each topic, by their address.
-type Audiences = HashMap<Topic, HashMap<usize, Arc<Mailbox>>>;
+type Audiences = HashMap<Topic, Audience>;
 
 pub struct Hub<'a> {
-    backends: &'a Backends,
-    backlogs: Arc<Backlogs>,
+    group: &'a Group,
+    limits: Arc<MailboxLimits>,
     audiences: Arc<Mutex<Audiences>>,
     listener: Option<Listener>,
     reconnect_at: Instant,
 }
 
 impl<'a> Hub<'a> {
-    pub fn new(backends: &'a Backends, backlogs: Arc<Backlogs>) -> Self {
+    pub fn new(group: &'a Group, limits: Arc<MailboxLimits>) -> Self {
         Self {
-            backends,
-            backlogs,
+            group,
+            limits,
             audiences: Arc::default(),
             listener: None,
             reconnect_at: Instant::now(),
@@ -72,7 +74,7 @@ impl<'a> Hub<'a> {
 
     async fn take_care(&mut self) {
         if let Some(listener) = &mut self.listener {
-            if !listener.is_sound(self.backends).await {
+            if !listener.is_sound(self.group).await {
                 self.listener = None;
             }
         } else {
@@ -84,14 +86,16 @@ impl<'a> Hub<'a> {
     /// Subscribes again to every topic, and only then tells of the gap: a subscriber that catches
     /// up when it hears of it must not miss what is published after that.
     async fn connect(&self) -> Result<Listener> {
-        let (audiences, backlogs) = (self.audiences.clone(), self.backlogs.clone());
+        let (audiences, limits) = (self.audiences.clone(), self.limits.clone());
         let deliver = move |message: Message| {
-            let parcel = Parcel::new(message.channel, message.payload, backlogs.clone());
+            let published = Published::new(message.channel, message.payload, limits.clone());
             if let Some(audience) = audiences.lock().get(&message.topic) {
-                audience.values().for_each(|mailbox| mailbox.offer(&parcel));
+                for mailbox in audience.matching(&message.topic, &published.channel) {
+                    mailbox.push(Event::Message(published.clone()));
+                }
             }
         };
-        let listener = Listener::connect(self.backends, deliver).await?;
+        let listener = Listener::connect(self.group, deliver).await?;
         let topics: Vec<_> = self.audiences.lock().keys().cloned().collect();
         for outcome in join_all(topics.into_iter().map(|topic| listener.subscribe(topic))).await {
             // A topic that an ACL refuses must not keep the others from coming back.
@@ -99,12 +103,7 @@ impl<'a> Hub<'a> {
                 return Err(error);
             }
         }
-        for mailbox in self
-            .audiences
-            .lock()
-            .values()
-            .flat_map(|audience| audience.values())
-        {
+        for mailbox in self.audiences.lock().values().flat_map(Audience::everyone) {
             mailbox.push(Event::Gap);
         }
         Ok(listener)
@@ -114,6 +113,7 @@ impl<'a> Hub<'a> {
         let (mut joining, mut leaving) = (Vec::new(), Vec::new());
         for request in requests {
             match request {
+                Request::Join(_, answer) if answer.is_closed() => {}
                 Request::Join(mailbox, answer) => joining.push((mailbox, answer)),
                 Request::Leave(mailbox) => leaving.push(mailbox),
             }
@@ -139,14 +139,14 @@ impl<'a> Hub<'a> {
             }
         };
 
-        // Subscribing twice is harmless, and so each joiner hears Redis's own verdict.
+        // Subscribing twice is harmless, and so each joiner hears Redis's own answer.
         let confirmations = joining.into_iter().map(|(mailbox, answer)| {
             let mut audiences = self.audiences.lock();
             for topic in &mailbox.topics {
                 audiences
                     .entry(topic.clone())
                     .or_default()
-                    .insert(address(&mailbox), mailbox.clone());
+                    .add(topic, &mailbox);
             }
             let subscribed = join_all(
                 mailbox
@@ -173,7 +173,7 @@ impl<'a> Hub<'a> {
                 let Some(audience) = audiences.get_mut(topic) else {
                     continue;
                 };
-                audience.remove(&address(&mailbox));
+                audience.remove(topic, &mailbox);
                 if audience.is_empty() {
                     audiences.remove(topic);
                     deserted.push(topic.clone());
@@ -192,8 +192,4 @@ impl<'a> Hub<'a> {
             .await;
         }
     }
-}
-
-fn address(mailbox: &Arc<Mailbox>) -> usize {
-    Arc::as_ptr(mailbox).addr()
 }

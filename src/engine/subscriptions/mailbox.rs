@@ -12,7 +12,12 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{backend::pubsub::Topic, config::Limits, namespace::Prefix};
+use crate::{
+    backend::pubsub::Topic,
+    capacity::{Charge, Permit},
+    config::Limits,
+    namespace::Prefix,
+};
 
 /// What a queued message costs besides its bytes.
 const MESSAGE_OVERHEAD: usize = 128;
@@ -22,21 +27,21 @@ const ENTRY_SIZE: usize = 2 * size_of::<Event>();
 const BUFFER_UNDER_PRESSURE: usize = 16 << 10;
 
 /// A published message, counted once however many mailboxes hold it.
-pub struct Parcel {
+pub struct Published {
     pub channel: Bytes,
     pub payload: Bytes,
-    backlogs: Arc<Backlogs>,
+    limits: Arc<MailboxLimits>,
 }
 
-impl Parcel {
-    pub fn new(channel: Bytes, payload: Bytes, backlogs: Arc<Backlogs>) -> Arc<Self> {
-        let parcel = Self {
+impl Published {
+    pub fn new(channel: Bytes, payload: Bytes, limits: Arc<MailboxLimits>) -> Arc<Self> {
+        let published = Self {
             channel,
             payload,
-            backlogs,
+            limits,
         };
-        parcel.backlogs.used.fetch_add(parcel.size(), Relaxed);
-        Arc::new(parcel)
+        published.limits.used.fetch_add(published.size(), Relaxed);
+        Arc::new(published)
     }
 
     fn size(&self) -> usize {
@@ -44,34 +49,34 @@ impl Parcel {
     }
 }
 
-impl Drop for Parcel {
+impl Drop for Published {
     fn drop(&mut self) {
-        self.backlogs.used.fetch_sub(self.size(), Relaxed);
+        self.limits.used.fetch_sub(self.size(), Relaxed);
     }
 }
 
 pub enum Event {
-    Message(Arc<Parcel>),
+    Message(Arc<Published>),
     Gap,
 }
 
 impl Event {
     fn size(&self) -> usize {
         match self {
-            Self::Message(parcel) => parcel.size(),
+            Self::Message(published) => published.size(),
             Self::Gap => 0,
         }
     }
 }
 
-/// The limits on backlogs, and the sum of them all.
-pub struct Backlogs {
+/// The limits on limits, and the sum of them all.
+pub struct MailboxLimits {
     each: usize,
     together: usize,
     used: AtomicUsize,
 }
 
-impl Backlogs {
+impl MailboxLimits {
     pub fn new(limits: &Limits) -> Self {
         Self {
             each: limits.subscriber_buffer,
@@ -93,16 +98,21 @@ impl Backlogs {
     }
 }
 
+/// No channel matches more than one of these.
+#[derive(Default)]
 pub struct Filter {
-    channels: HashSet<Bytes>,
-    /// Sorted, and none starts with another, so at most one can match a channel.
-    prefixes: Vec<Prefix>,
+    pub channels: HashSet<Bytes>,
+    pub prefixes: Vec<Bytes>,
 }
 
 impl Filter {
-    pub fn new(channels: HashSet<Bytes>, mut prefixes: Vec<Prefix>) -> Self {
+    pub fn new(mut channels: HashSet<Bytes>, mut prefixes: Vec<Bytes>) -> Self {
         prefixes.sort();
-        prefixes.dedup_by(|longer, shorter| longer.as_bytes().starts_with(shorter.as_bytes()));
+        prefixes.dedup_by(|longer, shorter| longer.starts_with(shorter));
+        channels.retain(|channel| {
+            let not_after = prefixes.partition_point(|prefix| prefix <= channel);
+            (prefixes[..not_after].last()).is_none_or(|prefix| !channel.starts_with(prefix))
+        });
         Self { channels, prefixes }
     }
 
@@ -114,55 +124,47 @@ impl Filter {
             false => vec![Topic::Pattern(whole_namespace.pattern())],
         }
     }
-
-    fn matches(&self, channel: &[u8]) -> bool {
-        let not_after = self
-            .prefixes
-            .partition_point(|prefix| prefix.as_bytes() <= channel);
-        self.prefixes[..not_after]
-            .last()
-            .is_some_and(|prefix| channel.starts_with(prefix.as_bytes()))
-            || self.channels.contains(channel)
-    }
 }
 
 pub struct Mailbox {
     pub topics: Vec<Topic>,
-    filter: Filter,
-    backlogs: Arc<Backlogs>,
+    pub filter: Filter,
+    limits: Arc<MailboxLimits>,
     /// The events, and their size.
     queue: Mutex<(VecDeque<Event>, usize)>,
     arrived: Notify,
+    /// A caller's place and bytes, which count until the hub too has let go of the mailbox.
+    _held: Option<(Permit, Charge)>,
 }
 
 impl Mailbox {
-    pub fn new(topics: Vec<Topic>, filter: Filter, backlogs: Arc<Backlogs>) -> Self {
+    pub fn new(
+        topics: Vec<Topic>,
+        filter: Filter,
+        limits: Arc<MailboxLimits>,
+        held: Option<(Permit, Charge)>,
+    ) -> Self {
         Self {
             topics,
             filter,
-            backlogs,
+            limits,
             queue: Mutex::default(),
             arrived: Notify::new(),
-        }
-    }
-
-    pub fn offer(&self, parcel: &Arc<Parcel>) {
-        if self.filter.matches(&parcel.channel) {
-            self.push(Event::Message(parcel.clone()));
+            _held: held,
         }
     }
 
     /// A message that there is no room for becomes a gap.
     pub fn push(&self, event: Event) {
         let (events, size) = &mut *self.queue.lock();
-        let event = if self.backlogs.admit(*size, event.size()) {
+        let event = if self.limits.admit(*size, event.size()) {
             event
         } else {
             Event::Gap
         };
         if !matches!((&event, events.back()), (Event::Gap, Some(Event::Gap))) {
             *size += event.size();
-            self.backlogs.used.fetch_add(ENTRY_SIZE, Relaxed);
+            self.limits.used.fetch_add(ENTRY_SIZE, Relaxed);
             events.push_back(event);
             self.arrived.notify_one();
         }
@@ -181,14 +183,14 @@ impl Mailbox {
         let (events, size) = &mut *self.queue.lock();
         let event = events.pop_front()?;
         *size -= event.size();
-        self.backlogs.used.fetch_sub(ENTRY_SIZE, Relaxed);
+        self.limits.used.fetch_sub(ENTRY_SIZE, Relaxed);
         Some(event)
     }
 }
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        self.backlogs
+        self.limits
             .used
             .fetch_sub(self.queue.get_mut().0.len() * ENTRY_SIZE, Relaxed);
     }
@@ -201,19 +203,15 @@ mod tests {
     const MESSAGE: usize = 100_000;
 
     /// How many of ten idle mailboxes get a message rather than a gap.
-    fn delivered(parcel: impl Fn(&Arc<Backlogs>) -> Arc<Parcel>) -> usize {
-        let backlogs = Arc::new(Backlogs {
+    fn delivered(published: impl Fn(&Arc<MailboxLimits>) -> Arc<Published>) -> usize {
+        let limits = Arc::new(MailboxLimits {
             each: 10 * MESSAGE,
             together: 2 * MESSAGE,
             used: AtomicUsize::new(0),
         });
         let mailboxes = [(); 10].map(|()| {
-            let mailbox = Mailbox::new(
-                Vec::new(),
-                Filter::new(HashSet::new(), Vec::new()),
-                backlogs.clone(),
-            );
-            mailbox.push(Event::Message(parcel(&backlogs)));
+            let mailbox = Mailbox::new(Vec::new(), Filter::default(), limits.clone(), None);
+            mailbox.push(Event::Message(published(&limits)));
             mailbox
         });
         let kept = mailboxes
@@ -222,8 +220,8 @@ mod tests {
         kept.count()
     }
 
-    fn large(backlogs: &Arc<Backlogs>) -> Arc<Parcel> {
-        Parcel::new(Bytes::new(), vec![0; MESSAGE].into(), backlogs.clone())
+    fn large(limits: &Arc<MailboxLimits>) -> Arc<Published> {
+        Published::new(Bytes::new(), vec![0; MESSAGE].into(), limits.clone())
     }
 
     #[test]
@@ -235,7 +233,7 @@ mod tests {
     fn one_message_to_many_readers_counts_once() {
         let shared = std::sync::OnceLock::new();
         assert_eq!(
-            delivered(|backlogs| shared.get_or_init(|| large(backlogs)).clone()),
+            delivered(|limits| shared.get_or_init(|| large(limits)).clone()),
             10
         );
     }

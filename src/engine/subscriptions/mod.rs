@@ -1,22 +1,24 @@
 //! Subscribe streams, which share one Redis connection per replica.
 
+mod audience;
 mod hub;
 mod mailbox;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use prost::Message;
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 
 use self::{
     hub::{Hub, Request},
-    mailbox::{Backlogs, Event, Filter, Mailbox},
+    mailbox::{Event, Filter, Mailbox, MailboxLimits},
 };
 use super::Call;
 use crate::{
-    backend::{Backends, pubsub::Topic},
-    capacity::Charge,
+    backend::{Group, pubsub::Topic},
+    capacity::Resource,
     config::{Access, Limits},
     error::{Error, Result},
     pb::{self, subscribe_response::Event as Wire},
@@ -26,63 +28,53 @@ use crate::{
 const NAME_OVERHEAD: usize = 256;
 
 pub struct Subscriptions {
-    /// Each subscriber sends two requests in its life, so `max_subscribers` bounds the queue.
-    requests: mpsc::UnboundedSender<Request>,
-    inbox: Mutex<mpsc::UnboundedReceiver<Request>>,
-    backlogs: Arc<Backlogs>,
-    places: Arc<Semaphore>,
-    capacity: usize,
+    /// To the hub of each group of backends. A subscriber sends two requests in its life, and keeps
+    /// its place until the hub has taken them, so `max_subscribers` bounds the queues.
+    requests: Vec<mpsc::UnboundedSender<Request>>,
+    inboxes: Mutex<Vec<mpsc::UnboundedReceiver<Request>>>,
+    limits: Arc<MailboxLimits>,
 }
 
 impl Subscriptions {
-    pub fn new(limits: &Limits) -> Self {
-        let (requests, inbox) = mpsc::unbounded_channel();
-        let (backlogs, capacity) = (Arc::new(Backlogs::new(limits)), limits.max_subscribers);
+    pub fn new(limits: &Limits, groups: usize) -> Self {
+        let (requests, inboxes) = (0..groups).map(|_| mpsc::unbounded_channel()).unzip();
         Self {
             requests,
-            inbox: inbox.into(),
-            backlogs,
-            places: Arc::new(Semaphore::new(capacity)),
-            capacity,
+            inboxes: Mutex::new(inboxes),
+            limits: Arc::new(MailboxLimits::new(limits)),
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.capacity - self.places.available_permits()
-    }
-
     /// Subscribes for the server's own use, outside the limits on callers.
-    pub async fn listen(&self, channel: Bytes) -> Result<Membership> {
-        let filter = Filter::new([channel.clone()].into(), Vec::new());
-        self.join(vec![Topic::Channel(channel)], filter).await
+    pub async fn listen(&self, group: usize, channel: Bytes) -> Result<Membership> {
+        let topics = vec![Topic::Channel(channel)];
+        let mailbox = Mailbox::new(topics, Filter::default(), self.limits.clone(), None);
+        self.join(group, mailbox).await
     }
 
     /// Returns once Redis has confirmed every topic.
-    async fn join(&self, topics: Vec<Topic>, filter: Filter) -> Result<Membership> {
+    async fn join(&self, group: usize, mailbox: Mailbox) -> Result<Membership> {
         let membership = Membership {
-            mailbox: Arc::new(Mailbox::new(topics, filter, self.backlogs.clone())),
-            requests: self.requests.clone(),
+            mailbox: Arc::new(mailbox),
+            requests: self.requests[group].clone(),
         };
         let (answer, confirmation) = oneshot::channel();
-        _ = self
-            .requests
-            .send(Request::Join(membership.mailbox.clone(), answer));
+        _ = (membership.requests).send(Request::Join(membership.mailbox.clone(), answer));
         let confirmed = confirmation.await.unwrap_or(Err(Error::ShuttingDown));
         confirmed.map(|()| membership)
     }
 
-    pub async fn supervise(&self, backends: &Backends) {
-        Hub::new(backends, self.backlogs.clone())
-            .run(&mut *self.inbox.lock().await)
-            .await;
+    pub async fn supervise(&self, groups: &[Group]) {
+        let mut inboxes = self.inboxes.lock().await;
+        let run = |(group, inbox)| Hub::new(group, self.limits.clone()).run(inbox);
+        join_all(groups.iter().zip(inboxes.iter_mut()).map(run)).await;
     }
 }
 
 pub struct Subscription {
     membership: Membership,
     as_text: bool,
-    _place: OwnedSemaphorePermit,
-    _names: Charge,
+    channel_suffix: Vec<u8>,
 }
 
 /// Unsubscribes when dropped.
@@ -95,7 +87,7 @@ impl Membership {
     /// The next message, or `None` where some may be lost.
     pub async fn next(&self) -> Option<Bytes> {
         match self.mailbox.next().await {
-            Event::Message(parcel) => Some(parcel.payload.clone()),
+            Event::Message(published) => Some(published.payload.clone()),
             Event::Gap => None,
         }
     }
@@ -109,21 +101,20 @@ impl Drop for Membership {
 
 impl Call {
     /// Returns once Redis has confirmed the subscription.
-    pub async fn subscribe(&self, request: pb::SubscribeRequest) -> Result<Subscription> {
+    pub async fn open_subscription(&self, request: pb::SubscribeRequest) -> Result<Subscription> {
         self.scope().access.require(Access::Read)?;
         let filter = self.filter(&request)?;
-        let mut names = self.session.account.charge();
+        let names = self.account().charge();
         let count = request.channels.len() + request.prefixes.len();
         names.try_add(request.encoded_len() + count * NAME_OVERHEAD)?;
+        let held = Some((self.account().admit(Resource::Subscribers)?, names));
         let subscriptions = &self.engine().subscriptions;
-        let place = (subscriptions.places.clone().try_acquire_owned())
-            .map_err(|_| Error::Overloaded("max_subscribers"))?;
-        let topics = filter.topics(&self.namespace.prefix(""));
+        let topics = filter.topics(&self.namespace().prefix(""));
+        let mailbox = Mailbox::new(topics, filter, subscriptions.limits.clone(), held);
         Ok(Subscription {
-            membership: subscriptions.join(topics, filter).await?,
+            membership: subscriptions.join(self.tenancy.group, mailbox).await?,
             as_text: request.as_text,
-            _place: place,
-            _names: names,
+            channel_suffix: self.engine().config.channel_suffix(self.namespace()),
         })
     }
 
@@ -133,20 +124,23 @@ impl Call {
             event: Some(Wire::Gap(pb::SubscriptionGap {})),
         };
         loop {
-            let Event::Message(parcel) = subscription.membership.mailbox.next().await else {
+            let Event::Message(published) = subscription.membership.mailbox.next().await else {
                 return gap;
             };
-            // A channel that is not UTF-8 is one that no caller could have named.
-            let Some(channel) = self.namespace.shortest(&parcel.channel) else {
+            // Another database's channel is not UTF-8, nor is any that no caller could have named.
+            let channel = published
+                .channel
+                .strip_suffix(&subscription.channel_suffix[..]);
+            let Some(channel) = channel.and_then(|it| self.namespace().shortest(it)) else {
                 continue;
             };
             let text = subscription
                 .as_text
-                .then(|| str::from_utf8(&parcel.payload).ok())
+                .then(|| str::from_utf8(&published.payload).ok())
                 .flatten();
             let message = pb::ChannelMessage {
                 channel: channel.into(),
-                value: text.map_or_else(|| parcel.payload.clone(), |_| Bytes::new()),
+                value: text.map_or_else(|| published.payload.clone(), |_| Bytes::new()),
                 text: text.unwrap_or_default().into(),
             };
             let response = pb::SubscribeResponse {
@@ -154,7 +148,7 @@ impl Call {
             };
             let size = response.encoded_len();
             let deliverable =
-                size <= self.scope().limits().max_reply_size && self.session.account.has_room(size);
+                size <= self.scope().limits().max_reply_size && self.account().has_room(size);
             return if deliverable { response } else { gap };
         }
     }
@@ -176,10 +170,10 @@ impl Call {
         }
         let channels = channels
             .iter()
-            .map(|channel| Ok(scope.key_in("channels", channel)?.into_bytes()));
+            .map(|channel| Ok(scope.channel(scope.key_in("channels", channel)?)));
         let prefixes = prefixes
             .iter()
-            .map(|prefix| scope.prefix("prefixes", prefix));
+            .map(|prefix| Ok(scope.prefix("prefixes", prefix)?.into_bytes()));
         Ok(Filter::new(
             channels.collect::<Result<_>>()?,
             prefixes.collect::<Result<_>>()?,

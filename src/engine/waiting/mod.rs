@@ -17,7 +17,7 @@ use super::Call;
 use crate::{
     duration::non_negative,
     error::{Error, Result},
-    ops::{LeaseAttempt, lease_signal, lock_signal},
+    ops::{LeaseAttempt, Procedure, lease_signal, lock_signal},
     pb::{AcquireRequest, AcquireResponse, GetOrLeaseRequest, GetOrLeaseResponse},
     telemetry::metrics::Tally,
 };
@@ -33,8 +33,25 @@ enum Attempt<T> {
     Taken(Duration),
 }
 
+/// An operation that, as a call of its own, may wait for what it asks.
+pub trait MayWait: Procedure {
+    fn run_or_wait(self, call: &Call) -> impl Future<Output = Result<Self::Response>> + Send;
+}
+
+impl MayWait for GetOrLeaseRequest {
+    fn run_or_wait(self, call: &Call) -> impl Future<Output = Result<GetOrLeaseResponse>> + Send {
+        call.hit_or_lease(self)
+    }
+}
+
+impl MayWait for AcquireRequest {
+    fn run_or_wait(self, call: &Call) -> impl Future<Output = Result<AcquireResponse>> + Send {
+        call.take_place(self)
+    }
+}
+
 impl Call {
-    pub async fn get_or_lease(&self, request: GetOrLeaseRequest) -> Result<GetOrLeaseResponse> {
+    async fn hit_or_lease(&self, request: GetOrLeaseRequest) -> Result<GetOrLeaseResponse> {
         let response = match self.look_up(&request).await? {
             Attempt::Answered(response) => response,
             // Boxed, because most calls are hits and need none of this.
@@ -44,11 +61,11 @@ impl Call {
         };
         let mut tally = Tally::default();
         tally.lookup(response.found);
-        self.engine().metrics.count(tally);
+        self.count(tally);
         Ok(response)
     }
 
-    pub async fn acquire(&self, request: AcquireRequest) -> Result<AcquireResponse> {
+    async fn take_place(&self, request: AcquireRequest) -> Result<AcquireResponse> {
         let response = self.run(request.clone()).await?;
         if response.acquired || request.fence != 0 || request.wait.is_none() {
             return Ok(response);
@@ -82,9 +99,12 @@ impl Call {
             refresh_before: request.refresh_before,
             ..Default::default()
         };
-        let mut name = lease_signal(&self.namespace.key(&request.key), request.field.as_deref());
+        let mut name = lease_signal(
+            &self.namespace().key(&request.key),
+            request.field.as_deref(),
+        );
         name.extend(Sha256::digest(question.encode_to_vec()));
-        let seat = self.session.engine.take_seat(&self.namespace, name)?;
+        let seat = self.take_seat(name)?;
         let room = seat.room();
 
         let mut news = room.news.subscribe();
@@ -109,7 +129,9 @@ impl Call {
                     }))
                 }
                 // This caller's own limits are not the others'.
-                Ok(_) | Err(Error::Overloaded(_) | Error::DeadlineExceeded) => None,
+                Ok(_) | Err(Error::Overloaded(_) | Error::Backlogged | Error::DeadlineExceeded) => {
+                    None
+                }
                 Err(error) => Some(Err(error.clone())),
             };
             if let Some(shared) = shared {
@@ -129,9 +151,9 @@ impl Call {
             return Ok(refusal);
         };
         // A caller with a higher limit does not queue behind one with a lower.
-        let mut name = lock_signal(&self.namespace.key(&request.key));
+        let mut name = lock_signal(&self.namespace().key(&request.key));
         name.extend(request.limit.unwrap_or(1).to_le_bytes());
-        let seat = self.session.engine.take_seat(&self.namespace, name)?;
+        let seat = self.take_seat(name)?;
         let acquire = || async {
             let response = self.run(request.clone()).await?;
             Ok(match response.retry_after {
@@ -185,7 +207,7 @@ impl Call {
 
     /// Each waiter's reply is encoded separately, so each counts toward the bytes in flight.
     fn take_copy(&self, answer: GetOrLeaseResponse) -> Result<GetOrLeaseResponse> {
-        let mut charge = self.session.account.charge();
+        let charge = self.account().charge();
         charge.try_add(answer.encoded_len()).map(|()| answer)
     }
 

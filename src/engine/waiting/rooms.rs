@@ -11,14 +11,14 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::{
     select,
-    sync::{Notify, Semaphore, SemaphorePermit, watch},
+    sync::{Notify, watch},
     time::{Instant, MissedTickBehavior, interval_at, sleep},
 };
 
 use crate::{
-    config::Limits,
-    engine::Engine,
-    error::{Error, Result},
+    capacity::{Permit, Resource},
+    engine::{Call, Engine},
+    error::Result,
     namespace::{Helper, Namespace},
     pb::GetOrLeaseResponse,
 };
@@ -34,8 +34,6 @@ const RESUBSCRIBE_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct WaitingRooms {
     hall: Mutex<Hall>,
-    seats: Semaphore,
-    capacity: usize,
     opened: Instant,
 }
 
@@ -62,23 +60,19 @@ pub struct Seat<'a> {
     rooms: &'a WaitingRooms,
     name: Vec<u8>,
     room: Option<Arc<Room>>,
-    _permit: SemaphorePermit<'a>,
+    _permit: Permit,
 }
 
-impl WaitingRooms {
-    pub fn new(limits: &Limits) -> Self {
+impl Default for WaitingRooms {
+    fn default() -> Self {
         Self {
             hall: Mutex::default(),
-            seats: Semaphore::new(limits.max_waiters),
-            capacity: limits.max_waiters,
             opened: Instant::now(),
         }
     }
+}
 
-    pub fn count(&self) -> usize {
-        self.capacity - self.seats.available_permits()
-    }
-
+impl WaitingRooms {
     /// When a room that has just polled is to poll again, unless its bell rings.
     pub fn next_poll(&self) -> Instant {
         let rooms = self.hall.lock().rooms.len() as u32;
@@ -111,18 +105,14 @@ impl Hall {
     }
 }
 
-impl Engine {
-    pub(super) fn take_seat(
-        self: &Arc<Self>,
-        namespace: &Namespace,
-        name: Vec<u8>,
-    ) -> Result<Seat<'_>> {
-        let rooms = &self.waiting;
-        let permit = (rooms.seats.try_acquire()).map_err(|_| Error::Overloaded("max_waiters"))?;
+impl Call {
+    pub(super) fn take_seat(&self, name: Vec<u8>) -> Result<Seat<'_>> {
+        let (engine, namespace) = (&self.session.engine, self.namespace());
+        let (rooms, permit) = (&engine.waiting, self.account().admit(Resource::Waiters)?);
         let mut hall = rooms.hall.lock();
         if !hall.heard.contains(namespace) {
             hall.heard.insert(namespace.clone());
-            tokio::spawn(self.clone().hear_signals(namespace.clone()));
+            tokio::spawn(engine.clone().hear_signals(namespace.clone()));
         }
         Ok(Seat {
             rooms,
@@ -131,13 +121,19 @@ impl Engine {
             _permit: permit,
         })
     }
+}
 
+impl Engine {
     async fn hear_signals(self: Arc<Self>, namespace: Namespace) {
         let everything = namespace.key("").into_bytes();
         let channel = namespace.helper(Helper::WakeUps, b"").into_bytes();
         let listen = async {
             let signals = loop {
-                match self.subscriptions.listen(channel.clone()).await {
+                match self
+                    .subscriptions
+                    .listen(self.config.group_number(&namespace), channel.clone())
+                    .await
+                {
                     Ok(signals) => break signals,
                     Err(_) => sleep(RESUBSCRIBE_PAUSE).await,
                 }

@@ -1,6 +1,6 @@
-//! From a call to the counters that it charges, and from their counts to its answer.
+//! From a call to the counters that it charges.
 
-use std::{ops::Range, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 
@@ -9,11 +9,12 @@ use super::{
     limits::{Allowance, Level, Limit, Limits},
 };
 use crate::pb::envoy::service::ratelimit::v3::{
-    HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse,
+    RateLimitDescriptor, RateLimitRequest,
     rate_limit_descriptor::{Entry, RateLimitOverride},
-    rate_limit_response::{Code, DescriptorStatus, RateLimit},
+    rate_limit_response::RateLimit,
 };
 
+mod answer;
 #[cfg(test)]
 mod tests;
 
@@ -29,7 +30,7 @@ pub struct Invalid {
 
 /// An amount to add to a counter that expires at the next multiple of its window.
 #[derive(Debug)]
-pub struct Charge<'a> {
+pub struct Increment<'a> {
     /// Stands for the domain, the entries and the unit.
     pub counter: &'a [u8],
     /// Zero only reads the counter. Less gives hits back, and must not take it below zero.
@@ -37,7 +38,7 @@ pub struct Charge<'a> {
     pub window_seconds: u32,
 }
 
-/// A counter just after its charge.
+/// A counter just after its increment.
 #[derive(Clone, Copy, Debug)]
 pub struct Count {
     pub count: i64,
@@ -47,6 +48,8 @@ pub struct Count {
 /// A call whose limits are known, and which waits for its counts.
 #[derive(Debug)]
 pub struct Resolved {
+    /// `None` if no file names it.
+    pub domain: Option<Arc<str>>,
     descriptors: Vec<Treatment>,
     names: CounterNames,
 }
@@ -55,11 +58,16 @@ pub struct Resolved {
 enum Treatment {
     NoLimit,
     Unlimited,
-    Counted {
-        allowance: Allowance,
-        counter: Range<usize>,
-        hits: i64,
-    },
+    Counted(Counted),
+}
+
+#[derive(Debug)]
+struct Counted {
+    allowance: Allowance,
+    counter: Range<usize>,
+    hits: i64,
+    /// Its rule's name in the metrics, if that shows values that were sent.
+    detail: Option<String>,
 }
 
 impl Limits {
@@ -77,7 +85,7 @@ impl Limits {
             label: String::new(),
             replaced: HashSet::default(),
         };
-        let top = self.domain(&request.domain);
+        let (domain, top) = self.domain(&request.domain).unzip();
         let mut descriptors = Vec::with_capacity(request.descriptors.len());
         for descriptor in &request.descriptors {
             descriptors.push(match top {
@@ -86,13 +94,14 @@ impl Limits {
             });
         }
         for treatment in &mut descriptors {
-            if let Treatment::Counted { allowance, .. } = treatment
+            if let Treatment::Counted(Counted { allowance, .. }) = treatment
                 && resolver.replaced.contains(allowance.rate.name.as_str())
             {
                 *treatment = Treatment::NoLimit;
             }
         }
         Ok(Resolved {
+            domain: domain.cloned(),
             descriptors,
             names: resolver.names,
         })
@@ -135,7 +144,20 @@ impl<'a> Resolver<'a> {
             .hits_addend
             .unwrap_or(self.request.hits_addend.max(1).into());
         let hits = hits.min(MOST_HITS).cast_signed();
-        Ok(Treatment::Counted {
+        let detail = match descriptor.limit {
+            Some(_) => Some(
+                descriptor
+                    .entries
+                    .iter()
+                    .map(|it| &*it.key)
+                    .collect::<Vec<_>>()
+                    .join("."),
+            ),
+            None if allowance.shows_values => top.describe(&descriptor.entries, allowance.detailed),
+            None => None,
+        };
+        Ok(Treatment::Counted(Counted {
+            detail,
             counter: self.names.finish(allowance.window_seconds),
             hits: if descriptor.is_negative_hits {
                 -hits
@@ -143,7 +165,7 @@ impl<'a> Resolver<'a> {
                 hits
             },
             allowance,
-        })
+        }))
     }
 
     /// Goes down a level for each entry and never back, naming the counter on the way.
@@ -167,7 +189,7 @@ fn overriding(limit: &RateLimitOverride) -> Result<Allowance, Invalid> {
         requests_per_unit: limit.requests_per_unit,
         unit: limit.unit,
     };
-    Allowance::new(rate)
+    Allowance::new(rate, "(override)")
         .ok_or_else(|| Invalid::new("descriptors.limit.unit", "must be a known unit"))
 }
 
@@ -182,118 +204,29 @@ impl Invalid {
 
 impl Resolved {
     /// One for each descriptor that needs a counter, in the order of the request.
-    pub fn charges(&self) -> impl Iterator<Item = Charge<'_>> {
+    pub fn increments(&self) -> impl Iterator<Item = Increment<'_>> {
+        self.counted().map(|counted| Increment {
+            counter: self.names.get(counted.counter.clone()),
+            hits: counted.hits,
+            window_seconds: counted.allowance.window_seconds,
+        })
+    }
+
+    /// Has every limit count, and none deny.
+    pub fn shadow_all(&mut self) {
+        for treatment in &mut self.descriptors {
+            if let Treatment::Counted(counted) = treatment {
+                counted.allowance.shadow = true;
+            }
+        }
+    }
+
+    fn counted(&self) -> impl Iterator<Item = &Counted> {
         self.descriptors
             .iter()
             .filter_map(|treatment| match treatment {
-                Treatment::Counted {
-                    allowance,
-                    counter,
-                    hits,
-                } => Some(Charge {
-                    counter: self.names.get(counter.clone()),
-                    hits: *hits,
-                    window_seconds: allowance.window_seconds,
-                }),
+                Treatment::Counted(counted) => Some(counted),
                 Treatment::NoLimit | Treatment::Unlimited => None,
             })
     }
-
-    /// The answer, given a count for each of [`Self::charges`] in that order. With `headers`, it
-    /// asks Envoy to send `RateLimit-*` headers for the limit that denied, or else the tightest.
-    pub fn respond(
-        self,
-        mut counts: impl Iterator<Item = Count>,
-        headers: bool,
-    ) -> RateLimitResponse {
-        let mut statuses = Vec::with_capacity(self.descriptors.len());
-        let mut denied_by = None;
-        let mut every_quota_spent = None;
-        for treatment in self.descriptors {
-            let status = match treatment {
-                Treatment::NoLimit => uncounted(0),
-                Treatment::Unlimited => uncounted(u32::MAX),
-                Treatment::Counted { allowance, .. } => {
-                    let quota = allowance.quota;
-                    let status =
-                        counted(allowance, counts.next().expect("a count for each charge"));
-                    let over = status.code() == Code::OverLimit;
-                    if quota {
-                        *every_quota_spent.get_or_insert(true) &= over;
-                    } else if over {
-                        denied_by = Some(statuses.len());
-                    }
-                    status
-                }
-            };
-            statuses.push(status);
-        }
-
-        let denied = denied_by.is_some() || every_quota_spent == Some(true);
-        let mut response = RateLimitResponse {
-            overall_code: code(denied),
-            ..Default::default()
-        };
-        if headers {
-            let reported = denied_by
-                .map(|index| &statuses[index])
-                .or_else(|| tightest(&statuses));
-            response.response_headers_to_add = reported.and_then(headers_for).unwrap_or_default();
-        }
-        response.statuses = statuses;
-        response
-    }
-}
-
-fn code(denied: bool) -> i32 {
-    if denied { Code::OverLimit } else { Code::Ok }.into()
-}
-
-fn uncounted(limit_remaining: u32) -> DescriptorStatus {
-    DescriptorStatus {
-        code: Code::Ok.into(),
-        limit_remaining,
-        ..Default::default()
-    }
-}
-
-fn counted(allowance: Allowance, Count { count, reset_after }: Count) -> DescriptorStatus {
-    let left = i64::from(allowance.rate.requests_per_unit) - count.max(0);
-    // Envoy drops fractions, so round up: a caller that waits this long finds a new window.
-    let seconds = reset_after
-        .as_millis()
-        .div_ceil(1000)
-        .clamp(1, allowance.window_seconds.into());
-    DescriptorStatus {
-        code: code(left < 0 && !allowance.shadow),
-        current_limit: Some(allowance.rate),
-        limit_remaining: left.try_into().unwrap_or(0),
-        duration_until_reset: Some(prost_types::Duration {
-            seconds: seconds as i64,
-            nanos: 0,
-        }),
-    }
-}
-
-/// A remainder of `u32::MAX` is how the protocol says unlimited.
-fn tightest(statuses: &[DescriptorStatus]) -> Option<&DescriptorStatus> {
-    let limited = statuses
-        .iter()
-        .filter(|status| status.limit_remaining < u32::MAX && status.current_limit.is_some());
-    limited.min_by_key(|status| status.limit_remaining)
-}
-
-fn headers_for(status: &DescriptorStatus) -> Option<Vec<HeaderValue>> {
-    let header = |key: &str, value: i64| HeaderValue {
-        key: key.to_owned(),
-        value: value.to_string(),
-    };
-    Some(vec![
-        header(
-            "RateLimit-Limit",
-            status.current_limit.as_ref()?.requests_per_unit.into(),
-        ),
-        header("RateLimit-Remaining", status.limit_remaining.into()),
-        header("RateLimit-Reset", status.duration_until_reset?.seconds),
-    ])
 }

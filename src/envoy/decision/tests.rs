@@ -1,7 +1,10 @@
 use std::collections::HashMap;
 
-use super::*;
-use crate::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
+use super::{answer::uncounted, *};
+use crate::pb::envoy::service::ratelimit::v3::{
+    RateLimitResponse,
+    rate_limit_response::{Code, rate_limit::Unit},
+};
 
 const LIMITS: &str = "
 domain: edge
@@ -44,7 +47,7 @@ impl Edge {
 
     fn send(&mut self, request: &RateLimitRequest) -> RateLimitResponse {
         let resolved = self.limits.resolve(request).unwrap();
-        let charge = |charge: Charge| {
+        let charge = |charge: Increment| {
             let count = self.counters.entry(charge.counter.to_vec()).or_default();
             *count += charge.hits;
             Count {
@@ -52,8 +55,8 @@ impl Edge {
                 reset_after: Duration::from_millis(1200),
             }
         };
-        let counts: Vec<_> = resolved.charges().map(charge).collect();
-        resolved.respond(counts.into_iter(), true)
+        let counts: Vec<_> = resolved.increments().map(charge).collect();
+        resolved.respond(&counts, true)
     }
 
     fn ask(&mut self, descriptors: &[&str]) -> RateLimitResponse {
@@ -150,7 +153,10 @@ fn every_unit_is_known_in_any_letter_case() {
         let text = format!("domain: edge\ndescriptors:\n- key: k\n  rate_limit:\n    unit: {unit}");
         let resolved = Edge::new(&text).limits.resolve(&request(&["k=v"])).unwrap();
 
-        assert_eq!(resolved.charges().next().unwrap().window_seconds, seconds);
+        assert_eq!(
+            resolved.increments().next().unwrap().window_seconds,
+            seconds
+        );
     }
 }
 

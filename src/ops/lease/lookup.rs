@@ -130,7 +130,8 @@ impl Lookup {
         let command = self
             .lease
             .on_entry(&GET_OR_LEASE)
-            .effect(Effect::Deduplicated);
+            .effect(Effect::Deduplicated)
+            .expendable();
         // A lease that nobody got would keep the other callers waiting until it ran out.
         (command
             .undone_by(self.lease.release())

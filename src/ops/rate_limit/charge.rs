@@ -26,6 +26,7 @@ const STATUS_SIZE: usize = 44;
 const RESERVATION_SIZE: usize = 34;
 
 pub struct Decision {
+    key: crate::namespace::Key,
     action: Action,
     rules: Rules,
 }
@@ -92,7 +93,7 @@ impl Procedure for pb::RateLimitRequest {
                 fingerprint(asked.with([word]).with([cost]), &self, &rules, &states)
             }),
         );
-        Ok(Decision { action, rules })
+        Ok(Decision { action, rules, key })
     }
 
     fn resume(
@@ -103,7 +104,7 @@ impl Procedure for pb::RateLimitRequest {
         let (reply, replayed) = replies.one()?.or_replayed();
         let response = decision.response(reply, replayed)?;
         if matches!(decision.action, Action::Unspecified | Action::Reserve) && !replayed {
-            tally.decision(response.allowed);
+            tally.decision(response.allowed, [decision.key]);
             if let Rules::Policy(policy) = decision.rules {
                 tally.policy(policy, response.rules.iter().map(|rule| rule.allowed));
             }

@@ -4,11 +4,11 @@
 use std::sync::LazyLock;
 
 use super::{
-    Batch, FAMILY_SCRIPTS, Scope, batch::tags_in_transaction, scope::within, value::READ_VALUE,
+    Batch, Scope, batch::tags_in_transaction, nestable_scripts, scope::within, value::READ_VALUE,
 };
 use crate::{
     capacity::Charge,
-    command::{Arg, Command, Effect, ONCE, Reply, Script, Yields},
+    command::{Arg, Command, Effect, NESTED, Reply, Script, Yields},
     config::Access,
     error::{Error, Result},
     namespace::{Helper, Key},
@@ -17,9 +17,9 @@ use crate::{
 };
 
 static TRANSACTION: LazyLock<Script> = LazyLock::new(|| {
-    Script::new("transaction", &[include_str!("transaction.lua")])
+    Script::new("transaction", &[NESTED, include_str!("transaction.lua")])
         .measuring()
-        .calling(FAMILY_SCRIPTS.concat().into_iter().chain([&ONCE]))
+        .calling(nestable_scripts())
 });
 
 pub struct Transaction {
@@ -81,7 +81,7 @@ impl Transaction {
     pub fn decode(
         self,
         reply: Option<Reply>,
-        mut charge: Charge,
+        charge: Charge,
         tally: &mut Tally,
         on_error: &dyn Fn(&Error),
     ) -> Result<pb::TransactionResponse> {

@@ -12,27 +12,9 @@ local function holds(key, kind, value)
     and redis.call('GET', key) == value
 end
 
-local function size(reply)
-  if type(reply) == 'string' then return #reply + ITEM_OVERHEAD end
-  local total = 0
-  if type(reply) == 'table' then
-    for i = 1, #reply do total = total + size(reply[i]) end
-  end
-  return total
-end
-
 local guards = tonumber(ARGV[1])
 for i = 1, guards do
   if not holds(KEYS[i], ARGV[2 * i], ARGV[2 * i + 1]) then return false end
-end
-
--- Reads the nested command that starts at KEYS[key_at] and ARGV[arg_at].
--- Returns its name, keys and arguments, and where the next one starts.
-local function unnest(key_at, arg_at)
-  local keys, args = {}, {}
-  for i = 1, tonumber(ARGV[arg_at + 1]) do keys[i] = KEYS[key_at + i - 1] end
-  for i = 1, tonumber(ARGV[arg_at + 2]) do args[i] = ARGV[arg_at + 2 + i] end
-  return ARGV[arg_at], keys, args, key_at + #keys, arg_at + 3 + #args
 end
 
 -- Redis says these only of a script's first write. Going on would apply just a part: a removal is
@@ -67,7 +49,7 @@ for i = 1, tonumber(ARGV[arg_at - 1]) do
     local failure = type(reply) == 'table' and reply.err
     if failure and takes_no_writes(failure) then return reply end
     if measured then allowance = allowance - size(reply) end
-    if failure and failure:find('^OVERSIZE') then overflows = overflows + 1 end
+    if is_oversize(reply) then overflows = overflows + 1 end
     replies[i] = reply
   end
 end

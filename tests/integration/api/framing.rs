@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use tallybox::pb;
+use tonic::{Code, codec::CompressionEncoding};
 
 use crate::support::{requests::*, *};
 
@@ -50,4 +51,55 @@ async fn a_body_that_is_not_one_plain_message_is_refused_and_changes_nothing() {
         assert_invalid(in_time("the call", answer.outcome()).await, cause);
     }
     assert!(!deployment.holds("n").await);
+}
+
+#[tokio::test]
+async fn a_request_may_be_compressed_with_gzip_within_the_size_limit() {
+    let deployment = Deployment::standalone().await;
+    let mut grpc = (deployment.client().grpc()).send_compressed(CompressionEncoding::Gzip);
+
+    grpc.set(set("k", &"v".repeat(100_000))).await.unwrap();
+    let swollen = grpc.set(set("k", &"v".repeat(9 << 20))).await;
+
+    assert_eq!(deployment.text_at("k").await.unwrap().len(), 100_000);
+    assert_fails(
+        swollen,
+        Code::OutOfRange,
+        "REQUEST_TOO_LARGE",
+        "max_request_size",
+    );
+}
+
+#[tokio::test]
+async fn another_encoding_is_refused_with_the_known_ones() {
+    let deployment = Deployment::standalone().await;
+    let peer = Peer::connect(deployment.server.address()).await;
+
+    let outcome = peer
+        .call("Get", &[("grpc-encoding", "snappy")], &get("k"))
+        .await;
+
+    let accepted = outcome
+        .as_ref()
+        .unwrap_err()
+        .metadata()
+        .get("grpc-accept-encoding");
+    assert_eq!(accepted.unwrap(), "gzip,identity");
+    assert_fails(outcome, Code::Unimplemented, "UNKNOWN_ENCODING", "gzip");
+}
+
+#[tokio::test]
+async fn what_is_not_grpc_gets_an_http_failure_on_both_ports() {
+    let launch = Tallybox::launch().flag("--health-listen", "127.0.0.1:0");
+    let server = Deployment::on_shared_redis(launch).await.server;
+
+    for address in [server.address(), server.listener("health")] {
+        let peer = Peer::connect(address).await;
+        let probe = http::Request::get("http://localhost/healthz");
+        let json = http::Request::post("http://localhost/tallybox.v1.CacheService/Get")
+            .header("content-type", "application/json");
+
+        assert_eq!(peer.http_status(probe).await, 405);
+        assert_eq!(peer.http_status(json).await, 415);
+    }
 }

@@ -57,6 +57,7 @@ async fn helper_keys_show_in_no_listing_or_count(deployment: Deployment) {
             prefix: String::new(),
             all: true,
             dry_run,
+            ..Default::default()
         };
         assert_eq!(
             client

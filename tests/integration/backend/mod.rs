@@ -3,7 +3,10 @@
 //! Each test has Redis servers of its own, and uses the namespace `default`.
 
 mod cluster;
+mod confirming;
 mod connection;
+mod groups;
+mod identity;
 mod lost_replies;
 mod outages;
 mod passwords;

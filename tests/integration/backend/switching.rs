@@ -1,7 +1,5 @@
 //! Several `[[backends]]`, of which one is active.
 
-use tallybox::pb::admin_service_client::AdminServiceClient;
-
 use super::*;
 use crate::support::{Backend, eventually_some, free_port};
 
@@ -47,15 +45,9 @@ impl Regions {
     }
 }
 
-async fn status(server: &Tallybox) -> Vec<pb::BackendStatus> {
-    let response = AdminServiceClient::new(server.channel())
-        .status(pb::StatusRequest {})
-        .await;
-    response.unwrap().into_inner().backends
-}
-
 async fn active(server: &Tallybox) -> String {
-    let active = status(server)
+    let active = server
+        .backends()
         .await
         .into_iter()
         .filter(|backend| backend.active);
@@ -68,7 +60,8 @@ async fn wait_for(
     is_so: fn(&pb::BackendStatus) -> bool,
 ) -> pb::BackendStatus {
     eventually_some("the backend's status changes", async || {
-        status(server)
+        server
+            .backends()
             .await
             .into_iter()
             .find(|backend| backend.name == name && is_so(backend))
@@ -317,4 +310,30 @@ async fn a_replica_is_used_only_while_no_backend_takes_writes() {
 
     regions.south.restart().await;
     writes_reach(&client, "visits", &regions.south).await;
+}
+
+#[tokio::test]
+async fn replicas_stay_on_the_backend_that_took_over_until_an_operator_says_otherwise() {
+    let mut regions = Regions::start().await;
+    let first = regions.launch().start().await;
+    regions.interrupt_east(&first).await;
+    let has_record = async || regions.west.run::<usize>("DBSIZE").await == 1;
+    eventually("the switch is recorded", has_record).await;
+
+    let second = regions.launch().start().await;
+    wait_for(&second, "west", |west| west.active).await;
+    assert_eq!(active(&first).await, "west");
+
+    let (exit, output) = regions.launch().arg("switch").arg("east").run().await;
+    assert!(exit.success(), "{output}");
+    for server in [first, second] {
+        writes_reach(&server.client(), "key", &regions.east).await;
+    }
+    let refusal = regions
+        .launch()
+        .arg("switch")
+        .arg("north")
+        .fails_to_start()
+        .await;
+    assert!(refusal.contains("north"), "{refusal}");
 }

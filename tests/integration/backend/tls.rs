@@ -139,3 +139,20 @@ async fn a_replaced_ca_file_is_used_with_no_restart() {
     server.wait_until_serving(true).await;
     assert_eq!(server.client().ok(incr("visits")).await.value, 1);
 }
+
+#[tokio::test]
+async fn nodes_that_announce_ip_addresses_are_checked_against_a_name() {
+    for topology in [Topology::Cluster, Topology::Sentinel] {
+        let redis = Secured::start(topology, "localhost").await;
+        let by_name = redis.url.replace("127.0.0.1", "localhost");
+
+        for launch in [
+            redis.launch().flag("--redis-url", by_name),
+            redis.launch().flag("--redis-tls-name", "localhost"),
+        ] {
+            let server = launch.start().await;
+
+            assert!(server.client().ok(incr("visits")).await.value > 0);
+        }
+    }
+}

@@ -52,6 +52,7 @@ async fn files_may_join_and_leave_the_folder() {
     let file = limiter.folder.write(Limiter::FILE, yearly(3));
     limiter.wait_for_limit(Some(3)).await;
 
+    limiter.folder.write("other.yaml", "domain: other");
     fs::remove_file(file).unwrap();
     limiter.wait_for_limit(None).await;
 }

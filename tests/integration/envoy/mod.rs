@@ -3,6 +3,7 @@
 mod arbitrary;
 mod counting;
 mod files;
+mod observing;
 
 use tallybox::pb::envoy::service::ratelimit::v3::{
     RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor::Entry,

@@ -36,9 +36,6 @@ impl History {
         if fault.is_unnoticeable() {
             require(self.unknown + self.refused == 0, "a plain call failed")?;
         }
-        if fault.can_lose_writes() {
-            return Ok(());
-        }
         let distinct: HashSet<_> = self.counts.iter().collect();
         require(
             distinct.len() == acknowledged,
@@ -86,6 +83,6 @@ fn the_check_accepts_possible_histories_only() {
     assert!(!passes(&[1, 3], 2, 2, Fault::LostReply));
     assert!(!passes(&[1, 1], 0, 2, Fault::LostReply));
     assert!(!passes(&[1, 2], 1, 2, Fault::Reshard));
-    assert!(passes(&[1, 1], 0, 1, Fault::ClusterFailover));
+    assert!(!passes(&[1, 1], 0, 1, Fault::ClusterFailover));
     assert!(!passes(&[1, 1], 0, 3, Fault::ClusterFailover));
 }

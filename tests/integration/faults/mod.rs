@@ -6,10 +6,10 @@
 
 /// A test for each fault, which calls the `survive` of the module that it is in.
 macro_rules! faults {
-    ($($test:ident: $fault:ident,)*) => {$(
+    ($($test:ident: $fault:ident $(($replicas:literal))?,)*) => {$(
         #[tokio::test]
         async fn $test() {
-            survive(Fault::$fault).await;
+            survive(Fault::$fault $(($replicas))?).await;
         }
     )*};
 }
@@ -38,18 +38,44 @@ enum Fault {
     Reshard,
     ClusterFailover,
     /// On an operator's order, with the old primary alive.
-    SentinelFailover,
-    SentinelPrimaryKilled,
+    PlannedClusterFailover,
+    ClusterReplicaKilled,
+    ClusterReplicaFrozen,
+    /// Each of these is for a Sentinel whose primary has this many replicas.
+    SentinelFailover(usize),
+    SentinelPrimaryKilled(usize),
+    /// Its replicas are 100 ms behind, and what they lack goes with it.
+    SentinelPrimaryKilledAhead(usize),
+    SentinelReplicaKilled(usize),
+    SentinelReplicaFrozen(usize),
     KilledTallybox,
 }
 
 impl Fault {
-    /// Redis replicates after it replies, so a promoted replica may lack acknowledged writes,
-    /// and their request ids. Counts can then be lost and handed out again, but never added.
-    fn can_lose_writes(self) -> bool {
+    /// How many replicas each primary has.
+    fn replicas(self) -> usize {
+        match self {
+            Self::ClusterFailover
+            | Self::PlannedClusterFailover
+            | Self::ClusterReplicaKilled
+            | Self::ClusterReplicaFrozen => 1,
+            Self::SentinelFailover(replicas)
+            | Self::SentinelPrimaryKilled(replicas)
+            | Self::SentinelPrimaryKilledAhead(replicas)
+            | Self::SentinelReplicaKilled(replicas)
+            | Self::SentinelReplicaFrozen(replicas) => replicas,
+            _ => 0,
+        }
+    }
+
+    fn replaces_primary(self) -> bool {
         matches!(
             self,
-            Self::ClusterFailover | Self::SentinelFailover | Self::SentinelPrimaryKilled
+            Self::ClusterFailover
+                | Self::PlannedClusterFailover
+                | Self::SentinelFailover(_)
+                | Self::SentinelPrimaryKilled(_)
+                | Self::SentinelPrimaryKilledAhead(_)
         )
     }
 
@@ -66,10 +92,15 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 async fn survive(fault: Fault) {
+    if let Err(violation) = strike_and_check(Stage::set_for(fault).await, fault).await {
+        panic!("{violation}");
+    }
+}
+
+async fn strike_and_check(mut stage: Stage, fault: Fault) -> Result<(), String> {
     let seed = setting("TALLYBOX_FAULT_SEED", 1);
     println!("TALLYBOX_FAULT_SEED={seed}");
     let mut random = StdRng::seed_from_u64(seed);
-    let mut stage = Stage::set_for(fault).await;
     let load = Load::new(stage.clients(), random.random());
     let mut timings = Timings::default();
 
@@ -85,22 +116,21 @@ async fn survive(fault: Fault) {
     };
     let (histories, ()) = tokio::join!(load.run(), strikes);
 
-    let mut lost = 0;
     for history in &histories {
         let last = stage.count_in_redis(&history.key).await;
         if let Err(violation) = history.check(last, fault) {
-            panic!("{violation}: {history}, and Redis holds {last}");
+            return Err(format!("{violation}: {history}, and Redis holds {last}"));
         }
-        lost += history.counts.len().saturating_sub(last);
     }
     let sum = |part: fn(&history::History) -> usize| histories.iter().map(part).sum::<usize>();
     println!(
-        "{fault:?}: {} acknowledged, {} unknown, {} refused, {} repeated with an id, at least {lost} lost{timings}",
+        "{fault:?}: {} acknowledged, {} unknown, {} refused, {} repeated with an id{timings}",
         sum(|history| history.counts.len()),
         sum(|history| history.unknown),
         sum(|history| history.refused),
         sum(|history| history.repeated),
     );
+    Ok(())
 }
 
 faults! {
@@ -111,7 +141,32 @@ faults! {
     counts_survive_a_script_flush: ScriptFlush,
     counts_survive_a_reshard: Reshard,
     counts_survive_a_killed_tallybox: KilledTallybox,
-    a_cluster_failover_may_lose_counts_but_adds_none: ClusterFailover,
-    a_sentinel_failover_may_lose_counts_but_adds_none: SentinelFailover,
-    a_killed_sentinel_primary_may_lose_counts_but_adds_none: SentinelPrimaryKilled,
+    counts_survive_a_killed_cluster_primary: ClusterFailover,
+    counts_survive_a_planned_cluster_failover: PlannedClusterFailover,
+    counts_survive_a_killed_cluster_replica: ClusterReplicaKilled,
+    counts_survive_a_frozen_cluster_replica: ClusterReplicaFrozen,
+    counts_survive_a_sentinel_failover: SentinelFailover(1),
+    counts_survive_a_sentinel_failover_with_two_replicas: SentinelFailover(2),
+    counts_survive_a_killed_sentinel_primary: SentinelPrimaryKilled(1),
+    counts_survive_a_killed_primary_that_was_ahead: SentinelPrimaryKilledAhead(1),
+    counts_survive_a_killed_primary_that_was_ahead_of_two: SentinelPrimaryKilledAhead(2),
+    counts_survive_a_killed_replica: SentinelReplicaKilled(1),
+    counts_survive_a_killed_replica_of_two: SentinelReplicaKilled(2),
+    counts_survive_a_frozen_replica: SentinelReplicaFrozen(1),
+    counts_survive_a_frozen_replica_of_two: SentinelReplicaFrozen(2),
+}
+
+#[tokio::test]
+async fn without_confirmation_a_failover_loses_counts() {
+    let fault = Fault::SentinelPrimaryKilledAhead(1);
+    let mut outcome = Ok(());
+
+    // It takes a write in the primary's last 100 ms, which a busy machine may not make.
+    for _ in 0..5 {
+        if outcome.is_ok() {
+            outcome = strike_and_check(Stage::unconfirmed(fault).await, fault).await;
+        }
+    }
+
+    assert!(outcome.unwrap_err().starts_with("a count was"));
 }

@@ -7,8 +7,8 @@ use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
 
 use super::{Fault, load::TAGS, timings::Timings};
 use crate::support::{
-    Backend, Client, Launch, Proxy, QUICK_FAILURE, QUICK_SENTINEL, Tallybox, eventually_some,
-    free_port, requests::incr,
+    Backend, Client, Launch, Proxy, QUICK_FAILURE, QUICK_SENTINEL, Tallybox, eventually,
+    eventually_some, free_port, millis, requests::incr,
 };
 
 /// How many calls are timed before each strike, and again in an outage.
@@ -19,6 +19,8 @@ pub struct Stage {
     replicas: Vec<Replica>,
     proxy: Option<Proxy>,
     backend: Backend,
+    /// How many replicas of Redis confirm each write, between strikes.
+    confirming: usize,
 }
 
 /// A Tallybox that comes back at the same address.
@@ -30,15 +32,30 @@ struct Replica {
 
 impl Stage {
     pub async fn set_for(fault: Fault) -> Self {
+        Self::start(fault, Tallybox::launch(), fault.replicas()).await
+    }
+
+    pub async fn unconfirmed(fault: Fault) -> Self {
+        Self::start(fault, Tallybox::launch().flag("--confirm-replicas", "0"), 0).await
+    }
+
+    async fn start(fault: Fault, launch: Launch, confirming: usize) -> Self {
         let backend = match fault {
             Fault::Restart => {
                 Backend::standalone(&["--appendonly", "yes", "--appendfsync", "always"]).await
             }
             Fault::Reshard => Backend::cluster(&[]).await,
             Fault::ClusterFailover => Backend::cluster_with_replicas(&QUICK_FAILURE).await,
-            Fault::SentinelFailover | Fault::SentinelPrimaryKilled => {
-                Backend::sentinel(&[], QUICK_SENTINEL).await
+            Fault::PlannedClusterFailover
+            | Fault::ClusterReplicaKilled
+            | Fault::ClusterReplicaFrozen => Backend::cluster_with_replicas(&[]).await,
+            Fault::SentinelPrimaryKilled(replicas)
+            | Fault::SentinelPrimaryKilledAhead(replicas) => {
+                // For that long the Sentinel leaves a replica that follows a proxy alone.
+                let config = format!("{QUICK_SENTINEL}\nsentinel failover-timeout main 60000");
+                Backend::sentinel_of(replicas, &[], &config).await
             }
+            _ if fault.replicas() > 0 => Backend::sentinel_of(fault.replicas(), &[], "").await,
             _ => Backend::standalone(&[]).await,
         };
         let proxy = match fault {
@@ -51,7 +68,7 @@ impl Stage {
             format!("redis://{}", proxy.address())
         });
 
-        let mut launch = Tallybox::launch().flag("--redis-url", url);
+        let mut launch = launch.flag("--redis-url", url);
         if !fault.is_unnoticeable() {
             // Recovery is timed with the default.
             launch = launch.without("--redis-timeout");
@@ -73,6 +90,7 @@ impl Stage {
             replicas,
             proxy,
             backend,
+            confirming,
         }
     }
 
@@ -98,7 +116,15 @@ impl Stage {
     pub async fn strike(&mut self, random: &mut StdRng, timings: &mut Timings, keys: &[&str]) {
         let tag = *TAGS.choose(random).unwrap();
         let victim = self.backend.index_of_owner(tag).await;
+        let lagging_links = match self.fault {
+            Fault::SentinelPrimaryKilledAhead(_) => {
+                Some(self.backend.delay_replicas(victim, millis(200)).await)
+            }
+            _ => None,
+        };
         self.time_calls("a call before the fault", timings).await;
+        self.wait_until_confirmed().await;
+        let standby = self.backend.partner_of(victim);
         let struck = Instant::now();
         let mut switched = None;
 
@@ -128,19 +154,26 @@ impl Stage {
                 }
             }
             Fault::ClusterFailover => self.backend.fail_over_shard(victim).await,
-            Fault::SentinelFailover => {
+            Fault::PlannedClusterFailover => self.backend.promote(standby).await,
+            Fault::ClusterReplicaKilled | Fault::SentinelReplicaKilled(_) => {
+                self.backend.nodes[standby].kill().await
+            }
+            Fault::ClusterReplicaFrozen | Fault::SentinelReplicaFrozen(_) => {
+                self.backend.nodes[standby].pause()
+            }
+            Fault::SentinelFailover(_) => {
                 switched = Some(
                     self.backend
                         .switch_master(self.backend.order_failover())
                         .await,
                 )
             }
-            Fault::SentinelPrimaryKilled => {
-                switched = Some(
-                    self.backend
-                        .switch_master(self.backend.nodes[victim].kill())
-                        .await,
-                );
+            Fault::SentinelPrimaryKilled(_) | Fault::SentinelPrimaryKilledAhead(_) => {
+                let kill = async {
+                    self.backend.nodes[victim].kill().await;
+                    drop(lagging_links);
+                };
+                switched = Some(self.backend.switch_master(kill).await);
             }
             Fault::KilledTallybox => {
                 let replica = &mut self.replicas[random.random_range(0..2)];
@@ -162,9 +195,21 @@ impl Stage {
         };
         timings.record(what, over, recovered);
 
-        if self.fault.can_lose_writes() {
+        if self.fault.replaces_primary() {
             timings.record("from the fault's start to service", struck, recovered);
             self.backend.rejoin(victim).await;
+        } else if self.fault.replicas() > 0 {
+            self.backend.rejoin(standby).await;
+        }
+    }
+
+    async fn wait_until_confirmed(&self) {
+        for Replica { server, .. } in &self.replicas {
+            let count = async || server.backends().await[0].confirming_replicas as usize;
+            eventually("the replicas confirm", async || {
+                count().await >= self.confirming
+            })
+            .await;
         }
     }
 

@@ -102,7 +102,10 @@ async fn no_label_grows_with_what_callers_send() {
         _ = peer.call(&format!("{text}/Get"), &[], &()).await;
         _ = check_health(&deployment.server.channel(), text).await;
     };
-    send("invented").await;
+    // The first hundred namespaces get labels of their own, and the rest share one.
+    for number in 0..=100 {
+        send(&format!("early{number}")).await;
+    }
     let before = deployment.server.metrics().await;
 
     for number in 0..20 {
@@ -112,21 +115,19 @@ async fn no_label_grows_with_what_callers_send() {
     let after = deployment.server.metrics().await;
     assert_eq!(series(&after), series(&before));
     assert!(!after.contains("invented"), "{after}");
+    assert!(after.contains("early99") && after.contains("(other)"));
 }
 
 #[tokio::test]
 async fn the_manual_lists_exactly_the_metrics_that_the_server_has() {
-    let deployment = Deployment::standalone().await;
-    deployment.client().call(get("")).await.unwrap_err();
-
-    let metrics = deployment.server.metrics().await;
+    let metrics = every_metric().await;
 
     let types = metrics
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     let rows = MANUAL
         .lines()
-        .filter(|line| line.starts_with("| `tallybox_"));
+        .filter(|line| line.starts_with("| `tallybox_") || line.starts_with("| `process_"));
     let listed = rows.filter_map(|row| row.split('`').nth(1));
     let family = |name: &str| name.trim_end_matches("_total").to_owned();
     assert_eq!(

@@ -8,4 +8,5 @@ mod metrics;
 mod reflection;
 mod settings;
 mod shutdown;
+mod top;
 mod tracing;

@@ -304,3 +304,31 @@ async fn a_collector_that_never_answers_harms_neither_calls_nor_the_exit() {
 
     assert_eq!(deployment.server.stop().await.code(), Some(0));
 }
+
+#[tokio::test]
+async fn a_value_that_is_not_understood_is_reported_and_ignored_by_check_and_start_alike() {
+    let collector = Collector::http().await;
+    let unknown = [
+        "OTEL_PROPAGATORS",
+        "OTEL_TRACES_EXPORTER",
+        "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL",
+        "OTEL_EXPORTER_OTLP_TIMEOUT",
+    ];
+    let launch = (unknown.iter()).fold(
+        collector.receive_from(Tallybox::launch()),
+        |launch, name| launch.env(name, "b3"),
+    );
+
+    let (exit, checked) = launch.clone().arg("check").run().await;
+    let deployment = Deployment::on_shared_redis(launch).await;
+    deployment.client().ok(get("k")).await;
+    deployment.server.stop().await;
+
+    assert!(exit.success() && !collector.spans().is_empty(), "{checked}");
+    for name in unknown {
+        assert!(
+            checked.contains(name) && deployment.server.log().contains(name),
+            "{name}"
+        );
+    }
+}

@@ -86,6 +86,8 @@ async fn send_calls_with_prefixes(generator: &mut Generator, client: &Client) {
         prefix: g.key(),
         all: g.flip(),
         dry_run: g.flip(),
+        paged: g.flip(),
+        page_token: if g.flip() { g.key() } else { String::new() },
     };
     let subscribe = pb::SubscribeRequest {
         channels: g.list(2, Generator::key),

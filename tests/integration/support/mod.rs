@@ -6,6 +6,7 @@ mod child;
 mod client;
 mod collector;
 mod deployment;
+mod every_metric;
 mod health;
 mod holding;
 pub mod peer;
@@ -28,6 +29,7 @@ pub use self::{
     client::{Call, Client, Route, status_of},
     collector::Collector,
     deployment::Deployment,
+    every_metric::every_metric,
     health::{HealthWatch, ServingStatus, check_health},
     peer::{Peer, framed},
     pipeline::Pipeline,

@@ -78,6 +78,18 @@ impl Peer {
         in_time(method, answer.outcome()).await
     }
 
+    /// Sends a request that is not gRPC.
+    pub async fn http_status(&self, request: http::request::Builder) -> http::StatusCode {
+        let sent = self
+            .sender
+            .clone()
+            .send_request(request.body(()).unwrap(), true);
+        in_time("an answer", sent.unwrap().0)
+            .await
+            .unwrap()
+            .status()
+    }
+
     /// How many streams the server allows at once, as far as it has said.
     pub fn max_streams(&self) -> usize {
         self.sender.current_max_send_streams()

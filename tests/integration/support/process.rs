@@ -8,6 +8,7 @@ use std::{
 };
 
 use serde_json::Value;
+use tallybox::pb;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -28,6 +29,7 @@ pub struct Launch {
     env: Vec<(String, OsString)>,
     config: Option<String>,
     preamble: Option<String>,
+    binary: Option<OsString>,
 }
 
 impl Launch {
@@ -68,6 +70,13 @@ impl Launch {
         self
     }
 
+    /// Starts another build.
+    #[allow(dead_code, reason = "for the benchmark")]
+    pub fn binary(mut self, path: impl AsRef<OsStr>) -> Self {
+        self.binary = Some(path.as_ref().to_owned());
+        self
+    }
+
     /// Has a shell run `command`, such as `ulimit`, and then become the process.
     pub fn after_shell(mut self, command: &str) -> Self {
         self.preamble = Some(format!(r#"{command} && exec "$0" "$@""#));
@@ -77,10 +86,11 @@ impl Launch {
     /// Starts the process without waiting for it.
     pub fn spawn(&self) -> Tallybox {
         let home = Scratch::new();
-        let mut command = Command::new(BINARY);
+        let binary = self.binary.as_deref().unwrap_or(BINARY.as_ref());
+        let mut command = Command::new(binary);
         if let Some(preamble) = &self.preamble {
             command = Command::new("sh");
-            command.args(["-c", preamble, BINARY]);
+            command.args(["-c", preamble]).arg(binary);
         }
         command
             .current_dir(home.path())
@@ -207,6 +217,13 @@ impl Tallybox {
     }
 
     /// Whether the health service says that Redis answers.
+    /// As AdminService.Status gives them.
+    pub async fn backends(&self) -> Vec<pb::BackendStatus> {
+        let mut admin = pb::admin_service_client::AdminServiceClient::new(self.channel());
+        let response = admin.status(pb::StatusRequest {}).await;
+        response.unwrap().into_inner().backends
+    }
+
     pub async fn is_serving(&self) -> bool {
         check_health(&self.channel(), "").await.unwrap() == ServingStatus::Serving
     }

@@ -44,6 +44,9 @@ struct Controls {
     connections: Vec<watch::Sender<Mode>>,
     /// The next request that holds this text gets no reply.
     doomed_text: Option<String>,
+    moved_to: Option<SocketAddr>,
+    /// A text in replies, and what takes its place.
+    rewrite: Option<(&'static str, &'static str)>,
 }
 
 /// Listens on a free loopback port. Dropping it closes every connection.
@@ -79,6 +82,15 @@ impl Proxy {
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// As when a DNS name moves: the open connections stay where they are.
+    pub fn lead_new_connections_to(&self, server: SocketAddr) {
+        self.controls.lock().unwrap().moved_to = Some(server);
+    }
+
+    pub fn rewrite_replies(&self, from: &'static str, to: &'static str) {
+        self.controls.lock().unwrap().rewrite = Some((from, to));
     }
 
     /// Delivers the next request that holds `text`, then hangs up in place of the reply.
@@ -132,6 +144,7 @@ async fn accept(
     while let Ok((client, _)) = listener.accept().await {
         let (switch, mode) = watch::channel(Mode::Forward);
         controls.lock().unwrap().connections.push(switch);
+        let server = controls.lock().unwrap().moved_to.unwrap_or(server);
         let controls = Arc::clone(&controls);
         relays.spawn(connect(client, server, round_trip, mode, controls));
     }
@@ -224,7 +237,11 @@ async fn relay(
                 if reply.is_empty() {
                     return Ok(());
                 }
-                client.write_all(reply).await?;
+                let rewrite = controls.lock().unwrap().rewrite;
+                match rewrite.zip(rewrite.and_then(|_| str::from_utf8(reply).ok())) {
+                    Some(((from, to), text)) => client.write_all(text.replace(from, to).as_bytes()).await?,
+                    None => client.write_all(reply).await?,
+                }
             }
         }
     }

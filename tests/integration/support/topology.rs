@@ -70,11 +70,16 @@ impl Backend {
 
     /// A primary, a replica, and a Sentinel whose file ends with `sentinel_config`.
     pub async fn sentinel(args: &[&str], sentinel_config: &str) -> Self {
+        Self::sentinel_of(1, args, sentinel_config).await
+    }
+
+    pub async fn sentinel_of(replicas: usize, args: &[&str], sentinel_config: &str) -> Self {
         let primary = Redis::start(args).await;
         let port = primary.port().to_string();
-        let replica = Redis::start(&[args, &["--replicaof", "127.0.0.1", &port]].concat()).await;
+        let args = [args, &["--replicaof", "127.0.0.1", &port]].concat();
+        let replicas = join_all((0..replicas).map(|_| Redis::start(&args))).await;
         // A Sentinel asks for the replicas when it starts, and then only every ten seconds.
-        wait_for_sync(&replica).await;
+        join_all(replicas.iter().map(wait_for_sync)).await;
         let config = format!(
             "sentinel monitor {SENTINEL_SERVICE} 127.0.0.1 {port} 1\n\
              sentinel down-after-milliseconds {SENTINEL_SERVICE} 600000\n\
@@ -88,7 +93,7 @@ impl Backend {
         .await;
         Self {
             topology: Topology::Sentinel,
-            nodes: vec![primary, replica],
+            nodes: [primary].into_iter().chain(replicas).collect(),
             sentinel: Some(sentinel),
         }
     }

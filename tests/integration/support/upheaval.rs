@@ -1,11 +1,14 @@
 //! Changes to a live topology: moving a slot, and replacing a primary.
 
-use std::{collections::HashSet, time::Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use futures_util::{StreamExt, future::join_all};
 
 use super::{
-    Backend, Redis, SENTINEL_SERVICE, eventually, in_time, slot_of,
+    Backend, Proxy, Redis, SENTINEL_SERVICE, eventually, in_time, slot_of,
     topology::{can_fail_over, wait_for_sync},
 };
 
@@ -113,6 +116,31 @@ impl Backend {
         .await;
     }
 
+    /// Has a replica of a cluster take over from its primary, in good order.
+    pub async fn promote(&self, replica: usize) {
+        let replica = &self.nodes[replica];
+        replica.run::<()>(("CLUSTER", "FAILOVER")).await;
+        eventually("the replica is promoted", async || {
+            replica.info("role").await.as_deref() == Some("master")
+        })
+        .await;
+    }
+
+    /// Puts every other node a round trip away from this primary, for as long as the proxy lives.
+    pub async fn delay_replicas(&self, primary: usize, round_trip: Duration) -> Proxy {
+        let primary = &self.nodes[primary];
+        let link = Proxy::delayed(primary.address(), round_trip).await;
+        let replicas = self.nodes.iter().filter(|it| it.port() != primary.port());
+        join_all(replicas.map(async |replica| {
+            replica
+                .run::<()>(("REPLICAOF", "127.0.0.1", link.address().port()))
+                .await;
+            wait_for_sync(replica).await;
+        }))
+        .await;
+        link
+    }
+
     /// Runs `cause`, and returns the moment at which the Sentinel announces `+switch-master`.
     pub async fn switch_master(&self, cause: impl Future<Output = ()>) -> Instant {
         let sentinel = redis::Client::open(self.sentinel.as_ref().unwrap().url()).unwrap();
@@ -137,10 +165,10 @@ impl Backend {
         .await;
     }
 
-    /// Restarts a former primary, and waits until it could be promoted again.
+    /// Restarts a node as a replica, and waits until it could be promoted.
     pub async fn rejoin(&mut self, index: usize) {
         self.nodes[index].restart().await;
-        let (node, primary) = (&self.nodes[index], &self.nodes[self.partner_of(index)]);
+        let (node, primary) = (&self.nodes[index], self.owner("").await);
         if let Some(sentinel) = &self.sentinel {
             // The Sentinel would do this itself, some ten seconds later.
             node.run::<()>(("REPLICAOF", "127.0.0.1", primary.port()))
@@ -156,8 +184,8 @@ impl Backend {
         }
     }
 
-    /// The other half of a pair of primary and replica.
-    fn partner_of(&self, index: usize) -> usize {
+    /// The other half of a pair of primary and replica; of three, another.
+    pub fn partner_of(&self, index: usize) -> usize {
         (index + self.nodes.len() / 2) % self.nodes.len()
     }
 }

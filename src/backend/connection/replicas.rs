@@ -1,0 +1,168 @@
+//! Has a primary's in-sync replicas confirm each pipeline of writes before it is answered.
+//!
+//! One WAIT at the end of a pipeline covers all of it. A replica that does not answer in time leaves
+//! the in-sync set, but only while its primary is known to be the primary still: a replica that has
+//! been promoted stops answering too, and the old primary's writes are then lost.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use redis::{Value, aio::MultiplexedConnection, cmd};
+
+use super::endpoint::Endpoint;
+use crate::{
+    command::{Command, Refusal},
+    namespace::Key,
+};
+
+/// A replica that takes longer than this to confirm a write is lagging.
+const LAG_LIMIT: Duration = Duration::from_millis(500);
+/// It returns once it takes less than this.
+const CAUGHT_UP: Duration = Duration::from_millis(400);
+
+const UNKNOWN: usize = usize::MAX;
+
+/// Whoever can say which node is the primary: the Sentinels, the cluster, or the node itself.
+pub trait Authority: Send + Sync {
+    /// Whether this is a primary, with no failover under way, by a question that begins now.
+    fn confirms<'a>(&'a self, primary: &'a Endpoint) -> BoxFuture<'a, bool>;
+}
+
+pub struct Replicas {
+    in_sync: AtomicUsize,
+    is_wait_forbidden: AtomicBool,
+    /// A key that the primary let Tallybox write when a replica last lagged.
+    marker: Mutex<Option<Key>>,
+}
+
+impl Default for Replicas {
+    fn default() -> Self {
+        Self {
+            in_sync: AtomicUsize::new(UNKNOWN),
+            is_wait_forbidden: AtomicBool::new(false),
+            marker: Mutex::default(),
+        }
+    }
+}
+
+impl Replicas {
+    /// `None` until they have been counted.
+    pub fn in_sync(&self) -> Option<usize> {
+        Some(self.in_sync.load(Relaxed)).filter(|count| *count != UNKNOWN)
+    }
+
+    pub fn is_wait_forbidden(&self) -> bool {
+        self.is_wait_forbidden.load(Relaxed)
+    }
+
+    pub fn forget(&self) {
+        self.is_wait_forbidden.store(false, Relaxed);
+        self.in_sync.store(UNKNOWN, Relaxed);
+    }
+
+    pub fn include(&self, count: usize) {
+        let more = |known| (known == UNKNOWN || known < count).then_some(count);
+        _ = self.in_sync.fetch_update(Relaxed, Relaxed, more);
+    }
+
+    /// Commands whose last reply is how many replicas keep up, out of up to `hoped`.
+    pub fn probe(&self, hoped: usize) -> Vec<Command> {
+        let marker = self.marker.lock().clone();
+        let writes = marker.into_iter().flat_map(marking);
+        writes.chain([wait(hoped, CAUGHT_UP)]).collect()
+    }
+}
+
+impl Endpoint {
+    /// How many replicas a write must reach, if its namespace asks for up to `most`.
+    pub fn replicas_needed(&self, most: usize) -> usize {
+        let in_sync = self.replicas.in_sync.load(Relaxed);
+        in_sync.max(self.connector.min_confirm_replicas).min(most)
+    }
+
+    /// Leaves only `count` replicas in the set, if that is safe.
+    pub async fn exclude_replicas(&self, count: usize) {
+        let authority = self.connector.authority.get().and_then(|it| it.upgrade());
+        if let Some(authority) = authority
+            && self.replicas.in_sync().is_some_and(|known| known > count)
+            && authority.confirms(self).await
+            && self.replicas.in_sync.fetch_min(count, Relaxed) > count
+        {
+            tracing::warn!(primary = %self.address, in_sync = count, "a replica is down or lagging");
+        }
+    }
+
+    pub fn forbid_wait(&self) {
+        self.replicas.in_sync.store(0, Relaxed);
+        if !self.replicas.is_wait_forbidden.swap(true, Relaxed) {
+            let primary = &self.address;
+            tracing::warn!(%primary, "Redis refuses WAIT, so no replica confirms its writes");
+        }
+    }
+
+    /// For a node that a redirect has led to before the checks have counted its replicas.
+    pub async fn count_replicas(&self, connection: &mut MultiplexedConnection) {
+        let mut wait = cmd("WAIT");
+        // No primary has this many, so the answer is how many confirmed in that time.
+        wait.arg(u16::MAX).arg(50);
+        match connection.send_packed_command(&wait).await {
+            Ok(Value::Int(count)) => self.replicas.include(count as usize),
+            Ok(Value::ServerError(error)) if Refusal::of(&error) == Refusal::Forbidden => {
+                self.forbid_wait();
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The end of a pipeline of writes.
+pub struct Confirmation {
+    marker: Key,
+    needed: usize,
+}
+
+impl Confirmation {
+    pub fn new(marker: Key, needed: usize) -> Self {
+        let needed = needed.min(u16::MAX.into());
+        Self { marker, needed }
+    }
+
+    pub fn commands(&self) -> impl Iterator<Item = Command> {
+        let writes = marking(self.marker.clone()).into_iter();
+        writes.chain([wait(self.needed, LAG_LIMIT)])
+    }
+
+    /// By the reply to its WAIT, how many replicas have the pipeline's writes, if they are too few.
+    /// The others have then left the set, or cannot.
+    pub async fn shortfall(self, reply: Option<Value>, endpoint: &Endpoint) -> Option<usize> {
+        let confirmed = match reply {
+            Some(Value::Int(count)) if count as usize >= self.needed => return None,
+            Some(Value::Int(count)) => count as usize,
+            Some(Value::ServerError(error)) if Refusal::of(&error) == Refusal::Forbidden => {
+                endpoint.forbid_wait();
+                0
+            }
+            _ => 0,
+        };
+        *endpoint.replicas.marker.lock() = Some(self.marker);
+        endpoint.exclude_replicas(confirmed).await;
+        Some(confirmed)
+    }
+}
+
+/// On some servers WAIT covers only what its own connection has written. A pipeline may have
+/// written nothing, and still depend on an earlier write: the first answer to a request id, say.
+fn marking(marker: Key) -> [Command; 2] {
+    [
+        Command::write("SET", marker.clone()).args(["", "PX", "1000"]),
+        Command::write("UNLINK", marker),
+    ]
+}
+
+fn wait(replicas: usize, limit: Duration) -> Command {
+    Command::keyless("WAIT").arg(replicas).arg(limit)
+}

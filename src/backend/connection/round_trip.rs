@@ -1,0 +1,229 @@
+//! One pipeline's way to Redis and back.
+
+use std::time::Duration;
+
+use redis::{RedisError, Value, aio::MultiplexedConnection};
+use tokio::time::Instant;
+
+use super::{
+    endpoint::Endpoint,
+    pipeline::Packer,
+    queue::{Queue, Queued},
+    replicas::Confirmation,
+    window::{Departure, Load, Window},
+    wire::{self, Form},
+};
+use crate::{
+    backend::{
+        fault::Fault,
+        request::{Outcome, Request, Size, Unsent},
+    },
+    command::{Effect, Refusal, Reply},
+    namespace::{Helper, Key},
+};
+
+const MOST_COMMANDS: usize = 1024;
+/// Large values go a few at a time, so that they are still in the CPU's cache at each copy.
+const MOST_LIKELY_BYTES: usize = 512 << 10;
+
+/// Up to this many reads at once, each may take the whole of its reply.
+const FEW_READS: usize = 4;
+/// A read's allowance the first time. A larger value is read again, on the bulk lane.
+const FIRST_ALLOWANCE: (usize, usize) = (2 << 10, 128 << 10);
+
+pub struct RoundTrip {
+    submissions: Vec<Queued>,
+    packer: Packer,
+    reads: usize,
+    departure: Departure,
+}
+
+/// What a round trip found out.
+pub struct Report {
+    pub departure: Departure,
+    pub took: Duration,
+    pub bytes_per_read: Option<usize>,
+    pub condition: Condition,
+}
+
+pub enum Condition {
+    Sound,
+    /// Closed, or logged out. The other pipelines in flight can still finish.
+    Unusable,
+    /// Redis has stopped answering on this connection.
+    Silent(Fault),
+}
+
+impl RoundTrip {
+    /// Takes as many submissions as the window has room for. Given how large the replies have lately
+    /// been, it also keeps the pipeline short, to leave the rest to another.
+    pub fn gather(
+        queue: &mut Queue,
+        window: &mut Window,
+        endpoint: &Endpoint,
+        bytes_per_read: Option<usize>,
+    ) -> Option<Self> {
+        let now = Instant::now();
+        let mut packer = Packer::new(endpoint.is_sharded());
+        let (mut submissions, mut load, mut likely_bytes) = (Vec::new(), Load::default(), 0);
+        while (packer.len() < MOST_COMMANDS && likely_bytes < MOST_LIKELY_BYTES
+            || bytes_per_read.is_none())
+            && let Some((queued, waiting_reads)) = queue.pop(now, |it| window.has_room(load, it))
+        {
+            let is_alone = window.reads_in_flight() + load.reads + waiting_reads <= FEW_READS;
+            // Half is left for the reads that come next.
+            let share = window.free_bytes(load) / (2 * waiting_reads).max(1);
+            load += queued.load;
+            likely_bytes += queued.load.bytes + queued.load.reads * bytes_per_read.unwrap_or(0);
+            packer.add(&queued.submission.requests, |request| {
+                let allowance = allowance(request, if is_alone { None } else { Some(share) });
+                load.bytes += allowance - request.allowance.least;
+                Form::of(request, allowance, is_alone)
+            });
+            submissions.push(queued);
+        }
+        (!submissions.is_empty()).then(|| Self {
+            departure: window.depart(load, !queue.is_empty()),
+            reads: load.reads,
+            submissions,
+            packer,
+        })
+    }
+
+    /// Sends the pipeline, and answers each of its submissions.
+    pub async fn run(self, mut connection: MultiplexedConnection, endpoint: &Endpoint) -> Report {
+        let Self {
+            submissions,
+            packer,
+            reads,
+            departure,
+        } = self;
+        let mut pipeline = packer.pack();
+        let confirmation = confirmation(&submissions, &mut connection, endpoint).await;
+        for command in confirmation.iter().flat_map(Confirmation::commands) {
+            wire::write(&command.into(), Form::AsItIs, &mut pipeline);
+        }
+
+        let started = Instant::now();
+        let replies = (connection.send_packed_commands(&pipeline, 0, pipeline.len())).await;
+        let took = started.elapsed();
+        drop(pipeline);
+        let metrics = &endpoint.connector.metrics;
+        metrics.redis_duration.observe(took.as_secs_f64());
+
+        let mut bytes_per_read = None;
+        let condition = match replies {
+            Ok(replies) => {
+                bytes_per_read =
+                    (replies.iter().map(Reply::size_of).sum::<usize>()).checked_div(reads);
+                let mut replies = replies.into_iter();
+                let outcomes = packer.unpack(&mut replies);
+                let shortfall = match confirmation {
+                    Some(confirmation) => confirmation.shortfall(replies.last(), endpoint).await,
+                    None => None,
+                };
+                answer(submissions, outcomes, shortfall, endpoint)
+            }
+            Err(error) => lose(submissions, &error, endpoint),
+        };
+        Report {
+            departure,
+            took,
+            bytes_per_read,
+            condition,
+        }
+    }
+}
+
+/// `share` is what each read can have of the window, if there are enough of them for it to matter.
+fn allowance(request: &Request, share: Option<usize>) -> usize {
+    let asked = request.allowance;
+    let per_read = match (share, asked.known) {
+        (None, _) => return asked.most,
+        (Some(share), Size::Unknown) => share.clamp(FIRST_ALLOWANCE.0, FIRST_ALLOWANCE.1),
+        (Some(share), _) => share,
+    };
+    (asked.least + per_read * asked.reads).min(asked.most)
+}
+
+async fn confirmation(
+    submissions: &[Queued],
+    connection: &mut MultiplexedConnection,
+    endpoint: &Endpoint,
+) -> Option<Confirmation> {
+    let most = submissions.iter().map(|it| it.submission.confirm_replicas);
+    let most = most.max().filter(|most| *most > 0)?;
+    if endpoint.replicas.in_sync().is_none() {
+        endpoint.count_replicas(connection).await;
+    }
+    let needed = Some(endpoint.replicas_needed(most)).filter(|needed| *needed > 0)?;
+    Some(Confirmation::new(marker(submissions)?, needed))
+}
+
+/// A key that is on this node, and that the ACL allows, since it lies beside one that is written.
+fn marker(submissions: &[Queued]) -> Option<Key> {
+    let requests = submissions.iter().flat_map(|it| &it.submission.requests);
+    let write = requests
+        .rev()
+        .find(|it| it.command.effect != Effect::Read)?;
+    Some(write.command.key.helper(Helper::Marker, b""))
+}
+
+fn answer(
+    submissions: Vec<Queued>,
+    outcomes: Vec<Outcome>,
+    shortfall: Option<usize>,
+    endpoint: &Endpoint,
+) -> Condition {
+    let mut condition = Condition::Sound;
+    let mut outcomes = outcomes.into_iter();
+    for queued in submissions {
+        let submission = &queued.submission;
+        let is_confirmed = shortfall
+            .is_none_or(|count| count >= endpoint.replicas_needed(submission.confirm_replicas));
+        let review = |(request, outcome): (&Request, Outcome)| {
+            match &outcome {
+                Outcome::Reply(Value::ServerError(error)) => match Refusal::of(error) {
+                    Refusal::LoggedOut => condition = Condition::Unusable,
+                    Refusal::NoWrites => {
+                        let marker = request.command.key.helper(Helper::Marker, b"");
+                        *endpoint.write_probe.lock() = Some(marker);
+                    }
+                    _ => {}
+                },
+                Outcome::Reply(_) if !is_confirmed && request.command.is_confirmed() => {
+                    return Outcome::Lost("its replicas did not confirm it".into());
+                }
+                Outcome::Unsent(unsent) if matches!(**unsent, Unsent::Resend) => {
+                    endpoint.found_sharded();
+                }
+                _ => {}
+            }
+            outcome
+        };
+        let own = submission.requests.iter().zip(&mut outcomes);
+        let own = own.map(review).collect();
+        queued.answer(own);
+    }
+    condition
+}
+
+fn lose(submissions: Vec<Queued>, error: &RedisError, endpoint: &Endpoint) -> Condition {
+    let fault = Fault::transient(if error.is_timeout() {
+        let timeout = endpoint.connector.timeout;
+        format!("no reply within {timeout:?} (`redis_timeout`)")
+    } else {
+        format!("the connection broke: {error}")
+    });
+    // A node whose writes are paused answers everything else.
+    if let (true, Some(marker)) = (error.is_timeout(), marker(&submissions)) {
+        *endpoint.write_probe.lock() = Some(marker);
+    }
+    for queued in submissions {
+        queued.answer_all(Outcome::Lost(fault.text.clone()));
+    }
+    match error.is_timeout() {
+        true => Condition::Silent(fault),
+        false => Condition::Unusable,
+    }
+}

@@ -1,0 +1,53 @@
+//! Keeps track of what a primary's replicas and memory settings mean for the writes that it takes.
+
+use super::{
+    connection::{Info, Lane, Node},
+    fault::FaultKind,
+};
+use crate::command::Command;
+
+/// From best to worst.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Eviction {
+    None,
+    #[default]
+    Unknown,
+    Policy(String),
+}
+
+/// Brings the primary's set of in-sync replicas up to date. `None` if it did not answer.
+pub async fn survey(primary: &Node) -> Option<Eviction> {
+    let info = match primary.ask::<String>(Command::keyless("INFO")).await {
+        Ok(text) => Some(Info::parse(&text)),
+        Err(fault) if fault.kind == FaultKind::Permanent => None,
+        Err(_) => return None,
+    };
+    count_replicas(primary, info.as_ref().map(Info::online_replicas)).await;
+
+    let setting = |name| info.as_ref()?.get(name);
+    Some(match (setting("maxmemory"), setting("maxmemory_policy")) {
+        (Some("0"), _) | (_, Some("noeviction")) => Eviction::None,
+        (Some(_), Some(policy)) => Eviction::Policy(policy.into()),
+        _ => Eviction::Unknown,
+    })
+}
+
+/// A replica can be online and yet frozen, so only an answer to WAIT brings one into the set.
+async fn count_replicas(primary: &Node, online: Option<usize>) {
+    let (endpoint, replicas) = (&primary.endpoint, &primary.endpoint.replicas);
+    let hoped = match (online, replicas.in_sync()) {
+        (Some(online), Some(in_sync)) if online <= in_sync => {
+            return endpoint.exclude_replicas(online).await;
+        }
+        (Some(0), None) => return replicas.include(0),
+        _ if replicas.is_wait_forbidden() => return,
+        (Some(online), _) => online,
+        (None, Some(in_sync)) => in_sync + 1,
+        (None, None) => u16::MAX.into(),
+    };
+    match primary.ask_on(Lane::Bulk, replicas.probe(hoped)).await {
+        Ok(count) => replicas.include(count),
+        Err(fault) if fault.kind == FaultKind::Permanent => endpoint.forbid_wait(),
+        Err(_) => {}
+    }
+}
