@@ -49,7 +49,7 @@ spec:
             matchLabels: { app.kubernetes.io/name: tallybox }
       containers:
         - name: tallybox
-          image: tallybox:0.1.0
+          image: tallybox:0.2.0
           env:
             - name: TALLYBOX_CONFIG
               value: /etc/tallybox/tallybox.toml

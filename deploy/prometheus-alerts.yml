@@ -16,11 +16,26 @@ groups:
           summary: "Backend {{ $labels.backend }} fails its health checks. `tb status` says why."
 
       - alert: TallyboxReplicasUseDifferentBackends
-        expr: count by (job) (max by (job, backend) (tallybox_backend_active) == 1) > 1
+        expr: max by (job, backend) (tallybox_backend_active) != min by (job, backend) (tallybox_backend_active)
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: Replicas count on different backends, so counters and limits may diverge.
+          summary: "Only some replicas use {{ $labels.backend }}, so counters and limits may diverge."
+
+      - alert: TallyboxPrimaryLostItsReplicas
+        expr: |
+          min by (job, backend) (tallybox_backend_confirming_replicas) == 0
+            and max by (job, backend) (max_over_time(tallybox_backend_confirming_replicas[1d])) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "No replica confirms the writes to {{ $labels.backend }}, so a failover would lose them."
+
+      - alert: TallyboxRedisEvicts
+        expr: max by (job, backend) (tallybox_backend_evicts) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.backend }} evicts keys when it is full, so it may drop counters, limits and locks."
 
       - alert: TallyboxCallsFailing
         expr: |
@@ -32,26 +47,36 @@ groups:
           summary: "{{ $value | humanizePercentage }} of calls fail through no fault of the caller."
 
       - alert: TallyboxRedisOutOfMemory
-        expr: sum by (job) (rate(tallybox_errors_total{reason="REDIS_OUT_OF_MEMORY"}[5m])) > 0
+        # A series begins with its first error, and rate() does not see that one.
+        expr: |
+          sum by (job) (rate(tallybox_errors_total{reason="REDIS_OUT_OF_MEMORY"}[5m])) > 0
+            or sum by (job) (
+              tallybox_errors_total{reason="REDIS_OUT_OF_MEMORY"} unless tallybox_errors_total offset 5m
+            )
         labels: { severity: critical }
         annotations:
           summary: Redis is out of memory, and refuses writes.
 
       - alert: TallyboxOverloaded
-        expr: |
-          sum by (job, instance) (rate(tallybox_errors_total{reason="OVERLOADED"}[5m])) > 0
-            or sum by (job, instance) (rate(tallybox_refused_connections_total[5m])) > 0
+        expr: sum by (job, client) (rate(tallybox_errors_total{reason="OVERLOADED"}[5m])) > 0
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} refuses work. Add replicas, or raise the limit that the refusals name."
+          summary: "Calls of the client {{ $labels.client }} are refused. `tb top` names the busiest keys."
+
+      - alert: TallyboxRefusesConnections
+        expr: rate(tallybox_refused_connections_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is at max_connections. Add replicas, or raise it."
 
       - alert: TallyboxRedisSlow
         expr: histogram_quantile(0.99, sum by (job, le) (rate(tallybox_redis_duration_seconds_bucket[5m]))) > 0.05
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "One trip to Redis in a hundred takes {{ $value | humanizeDuration }} or more."
+          summary: "One round trip to Redis in a hundred takes {{ $value | humanizeDuration }} or more."
 
       - alert: TallyboxReloadFailed
         expr: increase(tallybox_reload_failures_total[1h]) > 0

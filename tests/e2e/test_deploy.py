@@ -56,3 +56,7 @@ def test_prometheus_accepts_the_alerts_and_the_queries_of_the_dashboard(tmp_path
     as_rules.write_text(yaml.dump({"groups": [{"name": "dashboard", "rules": rules}]}))
 
     run("promtool", "check", "rules", DEPLOY / "prometheus-alerts.yml", as_rules)
+
+
+def test_the_alerts_fire_when_they_should_and_only_then():
+    run("promtool", "test", "rules", ROOT / "tests/e2e/alerts_test.yml")

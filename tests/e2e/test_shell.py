@@ -236,6 +236,14 @@ def test_removing_a_prefix_counts_and_asks_first(tb, answer, status, left):
     assert sorted(tb("scan")) == left
 
 
+def test_top_names_the_busiest_key(tb):
+    tb(stdin=b"incr hot\nincr hot\nincr hot\nincr cold")
+
+    unit, _, _, key = tb("top", "1")[0].split("\t")
+
+    assert (unit, key) == ("calls/s", "hot")
+
+
 def test_with_no_terminal_removing_a_prefix_takes_yes(tb):
     tb.store(["a:1", "a:2"])
 
