@@ -38,6 +38,7 @@ lint: ## Check the Rust, the protos and the shell scripts
 	$(CLIPPY) --all-targets -- -D warnings
 	$(CLIPPY) --no-default-features --features client -- -D warnings
 	buf lint
+	buf breaking --against proto/released.binpb # 0.1.0, by `buf build --exclude-source-info`
 	shellcheck $(SCRIPTS)
 
 redis:

@@ -143,7 +143,9 @@ impl Deployment {
         self.check().await;
         let health = self.health();
         match health.last_error.clone() {
-            Some(fault) if fault.kind == FaultKind::Permanent => return Err(fault),
+            Some(fault) if matches!(fault.kind, FaultKind::Permanent | FaultKind::Forbidden) => {
+                return Err(fault);
+            }
             Some(fault) if !health.takes_calls() => {
                 let (backend, error) = (&self.name, &*fault.text);
                 tracing::warn!(backend, error, "Redis is out of reach; still trying");

@@ -219,19 +219,20 @@ impl<'a> Executor<'a> {
         let sender = receipt.node.sender(self.caller.worker, number);
         let (first, later) = split(requests);
         let is_whole_call = is_whole_call && later.is_empty();
-        let submit = |requests| {
+        let submit = |requests, is_sequel| {
             let submission = Submission {
                 requests,
                 confirm_replicas,
                 deadline: self.caller.deadline,
                 charge: Some(self.caller.charge.clone()),
                 is_whole_call,
+                is_sequel,
             };
             sender.submit(submission, now)
         };
         self.in_flight.push(InFlight {
-            ticket: submit(first),
-            later: Vec::from_iter(later.into_iter().map(submit)).into_iter(),
+            ticket: submit(first, false),
+            later: Vec::from_iter(later.into_iter().map(|it| submit(it, true))).into_iter(),
             outcomes: Vec::new(),
             receipt,
             traced,

@@ -15,6 +15,8 @@ pub enum FaultKind {
     Transient,
     /// Waiting cannot help: a wrong password, say, or a Redis that is too old.
     Permanent,
+    /// The ACL does not allow the command.
+    Forbidden,
     /// It answers reads, and refuses writes.
     ReadOnly,
 }

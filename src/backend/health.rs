@@ -62,7 +62,9 @@ impl Health {
                 (self.failures, self.streak) = (self.failures + 1, None);
                 match self.last_error.insert(fault).kind {
                     FaultKind::ReadOnly => Condition::ReadOnly,
-                    FaultKind::Transient | FaultKind::Permanent => Condition::Down,
+                    FaultKind::Transient | FaultKind::Permanent | FaultKind::Forbidden => {
+                        Condition::Down
+                    }
                 }
             }
         };

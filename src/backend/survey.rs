@@ -19,7 +19,7 @@ pub enum Eviction {
 pub async fn survey(primary: &Node) -> Option<Eviction> {
     let info = match primary.ask::<String>(Command::keyless("INFO")).await {
         Ok(text) => Some(Info::parse(&text)),
-        Err(fault) if fault.kind == FaultKind::Permanent => None,
+        Err(fault) if fault.kind == FaultKind::Forbidden => None,
         Err(_) => return None,
     };
     count_replicas(primary, info.as_ref().map(Info::online_replicas)).await;
@@ -45,9 +45,12 @@ async fn count_replicas(primary: &Node, online: Option<usize>) {
         (None, Some(in_sync)) => in_sync + 1,
         (None, None) => u16::MAX.into(),
     };
-    match primary.ask_on(Lane::Bulk, replicas.probe(hoped)).await {
+    match primary
+        .ask_on(Lane::Bulk, endpoint.replica_probe(hoped))
+        .await
+    {
         Ok(count) => replicas.include(count),
-        Err(fault) if fault.kind == FaultKind::Permanent => endpoint.forbid_wait(),
+        Err(fault) if fault.kind == FaultKind::Forbidden => endpoint.forbid_wait(),
         Err(_) => {}
     }
 }

@@ -160,7 +160,7 @@ impl Node {
                 .map_err(|error| Fault::transient(format!("{address}: {error}")));
         };
         let kind = match Refusal::of(&error) {
-            Refusal::Forbidden => FaultKind::Permanent,
+            Refusal::Forbidden => FaultKind::Forbidden,
             // A Redis that cannot save to disk refuses PING along with the writes.
             Refusal::NoWrites => FaultKind::ReadOnly,
             _ => FaultKind::Transient,

@@ -8,7 +8,10 @@ use std::sync::Arc;
 
 use redis::{Pipeline, Value};
 
-use super::wire::{self, Form};
+use super::{
+    queue::Submission,
+    wire::{self, Form},
+};
 use crate::{
     backend::request::{Outcome, Request, Unsent},
     command::{Refusal, Verb},
@@ -48,10 +51,13 @@ impl Packer {
         self.places.len()
     }
 
-    /// A submission's requests keep their order. Those of different submissions have none to keep.
-    pub fn add(&mut self, requests: &[Request], mut form_of: impl FnMut(&Request) -> Form) {
-        let mut earliest = 0;
-        for request in requests {
+    /// A dispatch's requests keep their order. Those of different dispatches have none to keep.
+    pub fn add(&mut self, submission: &Submission, mut form_of: impl FnMut(&Request) -> Form) {
+        let mut earliest = match submission.is_sequel {
+            true => self.parts.len(),
+            false => 0,
+        };
+        for request in &submission.requests {
             earliest = earliest.max(self.parts.len().saturating_sub(LOOK_BACK));
             earliest = self.merge(request, earliest).unwrap_or_else(|| {
                 self.parts.push(Part {

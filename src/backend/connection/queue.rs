@@ -34,6 +34,8 @@ pub struct Submission {
     pub charge: Option<Arc<Charge>>,
     /// Whether it is all that its call has asked, so that refusing it refuses the call.
     pub is_whole_call: bool,
+    /// Whether it continues a dispatch, and so must stay behind the submissions before it.
+    pub is_sequel: bool,
 }
 
 pub struct Queued {

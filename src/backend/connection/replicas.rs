@@ -21,8 +21,8 @@ use crate::{
 
 /// A replica that takes longer than this to confirm a write is lagging.
 const LAG_LIMIT: Duration = Duration::from_millis(500);
-/// It returns once it takes less than this.
-const CAUGHT_UP: Duration = Duration::from_millis(400);
+/// It returns once it takes less than this share of the limit.
+const CAUGHT_UP: f32 = 0.8;
 
 const UNKNOWN: usize = usize::MAX;
 
@@ -68,16 +68,22 @@ impl Replicas {
         let more = |known| (known == UNKNOWN || known < count).then_some(count);
         _ = self.in_sync.fetch_update(Relaxed, Relaxed, more);
     }
-
-    /// Commands whose last reply is how many replicas keep up, out of up to `hoped`.
-    pub fn probe(&self, hoped: usize) -> Vec<Command> {
-        let marker = self.marker.lock().clone();
-        let writes = marker.into_iter().flat_map(marking);
-        writes.chain([wait(hoped, CAUGHT_UP)]).collect()
-    }
 }
 
 impl Endpoint {
+    /// WAIT must return before the connection gives up on it, or no replica would ever leave the set.
+    fn lag_limit(&self) -> Duration {
+        LAG_LIMIT.min(self.connector.timeout / 2)
+    }
+
+    /// Commands whose last reply is how many replicas keep up, out of up to `hoped`.
+    pub fn replica_probe(&self, hoped: usize) -> Vec<Command> {
+        let marker = self.replicas.marker.lock().clone();
+        let writes = marker.into_iter().flat_map(marking);
+        let limit = self.lag_limit().mul_f32(CAUGHT_UP);
+        writes.chain([wait(hoped, limit)]).collect()
+    }
+
     /// How many replicas a write must reach, if its namespace asks for up to `most`.
     pub fn replicas_needed(&self, most: usize) -> usize {
         let in_sync = self.replicas.in_sync.load(Relaxed);
@@ -123,17 +129,21 @@ impl Endpoint {
 pub struct Confirmation {
     marker: Key,
     needed: usize,
+    limit: Duration,
 }
 
 impl Confirmation {
-    pub fn new(marker: Key, needed: usize) -> Self {
-        let needed = needed.min(u16::MAX.into());
-        Self { marker, needed }
+    pub fn new(marker: Key, needed: usize, endpoint: &Endpoint) -> Self {
+        Self {
+            marker,
+            needed: needed.min(u16::MAX.into()),
+            limit: endpoint.lag_limit(),
+        }
     }
 
     pub fn commands(&self) -> impl Iterator<Item = Command> {
         let writes = marking(self.marker.clone()).into_iter();
-        writes.chain([wait(self.needed, LAG_LIMIT)])
+        writes.chain([wait(self.needed, self.limit)])
     }
 
     /// By the reply to its WAIT, how many replicas have the pipeline's writes, if they are too few.
@@ -164,5 +174,7 @@ fn marking(marker: Key) -> [Command; 2] {
 }
 
 fn wait(replicas: usize, limit: Duration) -> Command {
+    // To Redis, zero means for ever.
+    let limit = limit.max(Duration::from_millis(1));
     Command::keyless("WAIT").arg(replicas).arg(limit)
 }

@@ -75,7 +75,7 @@ impl RoundTrip {
             let share = window.free_bytes(load) / (2 * waiting_reads).max(1);
             load += queued.load;
             likely_bytes += queued.load.bytes + queued.load.reads * bytes_per_read.unwrap_or(0);
-            packer.add(&queued.submission.requests, |request| {
+            packer.add(&queued.submission, |request| {
                 let allowance = allowance(request, if is_alone { None } else { Some(share) });
                 load.bytes += allowance - request.allowance.least;
                 Form::of(request, allowance, is_alone)
@@ -157,7 +157,7 @@ async fn confirmation(
         endpoint.count_replicas(connection).await;
     }
     let needed = Some(endpoint.replicas_needed(most)).filter(|needed| *needed > 0)?;
-    Some(Confirmation::new(marker(submissions)?, needed))
+    Some(Confirmation::new(marker(submissions)?, needed, endpoint))
 }
 
 /// A key that is on this node, and that the ACL allows, since it lies beside one that is written.

@@ -107,7 +107,8 @@ impl Window {
         self.in_flight -= departure.load;
         self.pipelines -= 1;
         let cost = departure.cost_in_flight;
-        self.distance = match cost < SMALLEST {
+        // So little work cannot be what took the time: Redis, or its replica, is further away.
+        self.distance = match cost < SMALLEST || self.limit == SMALLEST {
             true => took.min((self.distance * 3 + took) / 4),
             false => took.min(self.distance),
         };
@@ -146,10 +147,10 @@ mod tests {
     use super::*;
 
     /// The window after many full pipelines to a Redis that takes this long over each unit of cost.
-    fn settled_limit(distance: Duration, pace: Duration) -> usize {
+    fn settled_limit(handshake: Duration, distance: Duration, pace: Duration) -> usize {
         let mut window = Window::default();
-        window.connected(distance);
-        for _ in 0..50 {
+        window.connected(handshake);
+        for _ in 0..100 {
             let cost = window.limit;
             let load = Load {
                 cost,
@@ -166,9 +167,16 @@ mod tests {
         for (distance, pace) in [(0, 1), (5, 1), (1, 10)] {
             let (distance, pace) = (Duration::from_millis(distance), Duration::from_micros(pace));
 
-            let delay = pace * settled_limit(distance, pace) as u32;
+            let delay = pace * settled_limit(distance, distance, pace) as u32;
 
             assert!(delay.abs_diff(TOLERATED_DELAY) < TOLERATED_DELAY / 10);
         }
+    }
+
+    #[test]
+    fn the_window_opens_again_when_redis_is_further_than_the_handshake_said() {
+        let (distance, pace) = (Duration::from_millis(20), Duration::from_micros(1));
+
+        assert!(settled_limit(Duration::ZERO, distance, pace) > 10 * SMALLEST);
     }
 }

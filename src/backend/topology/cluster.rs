@@ -1,6 +1,6 @@
 //! Reads a cluster's slot map from its members.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{collections::HashSet, ops::RangeInclusive, sync::Arc};
 
 use parking_lot::Mutex;
 use redis::{FromRedisValue, Value};
@@ -31,6 +31,8 @@ struct Member {
 /// The cluster as one node sees it.
 #[derive(Default)]
 pub struct View {
+    /// That node's [`Node::id`].
+    informant: u64,
     primaries: Vec<(RangeInclusive<u16>, Arc<Node>)>,
     members: Vec<Member>,
 }
@@ -65,14 +67,20 @@ impl Cluster {
     }
 
     /// A promoted replica is the first to know, so none that answers may object.
+    /// Half of the primaries must answer, or those beyond a partition could be electing another.
     pub async fn confirm(&self, primary: &Endpoint, nodes: &Nodes) -> bool {
         let members = self.members();
         let questions: Vec<_> = members.iter().map(|it| View::of(it, nodes)).collect();
-        let agrees = |view: &View| {
-            let mut primaries = view.primaries.iter();
-            primaries.any(|(_, node)| *node.address() == primary.address)
-        };
-        (prompt_answers(questions).await).is_ok_and(|views| views.iter().all(agrees))
+        prompt_answers(questions).await.is_ok_and(|views| {
+            let voters = views[0].primaries.iter().map(|(_, node)| node.id);
+            let voters: HashSet<_> = voters.collect();
+            let heard = views.iter().filter(|it| voters.contains(&it.informant));
+            let agrees = |view: &View| {
+                let mut primaries = view.primaries.iter();
+                primaries.any(|(_, node)| *node.address() == primary.address)
+            };
+            2 * heard.count() >= voters.len() && views.iter().all(agrees)
+        })
     }
 }
 
@@ -86,7 +94,10 @@ impl View {
             return Err(fault("is in cluster mode, but no slots are assigned"));
         }
 
-        let mut view = Self::default();
+        let mut view = Self {
+            informant: informant.id,
+            ..Self::default()
+        };
         for range in &ranges {
             let [Value::Int(first), Value::Int(last), servers @ ..] = &range[..] else {
                 return Err(fault("gave a malformed slot map"));

@@ -69,12 +69,13 @@ impl Sentinels {
     }
 
     /// Only the Sentinel that leads a failover knows of it, so none that answers may object.
+    /// Half must answer, or those beyond a partition could be electing another primary.
     pub async fn confirm(&self, primary: &Endpoint, nodes: &Nodes) -> bool {
         let known_epoch = self.newest.lock().as_ref().map_or(0, |(epoch, _)| *epoch);
         let mut opinions = self.ask_all(nodes).await.unwrap_or_default();
         opinions.retain(|opinion| opinion.epoch >= known_epoch);
         let agrees = |it: &Opinion| it.is_settled && *it.primary.address() == primary.address;
-        !opinions.is_empty() && opinions.iter().all(agrees)
+        2 * opinions.len() >= self.sentinels.len() && opinions.iter().all(agrees)
     }
 
     async fn ask_all(&self, nodes: &Nodes) -> Result<Vec<Opinion>, Fault> {

@@ -13,6 +13,22 @@ through_every_route!(
     of_limits_with_ids_only_the_allowed_are_remembered,
 );
 
+#[tokio::test]
+async fn a_count_does_not_pass_a_delete_however_a_large_batch_is_cut() {
+    let deployment = Deployment::on_shared_redis(Tallybox::launch()).await;
+    let client = deployment.client().through(Route::Batch);
+
+    for padding in 0..8 {
+        let mut operations = vec![get("other").operation(); padding];
+        operations.extend((0..400).flat_map(|_| operations![del(&["k"]), incr_window("k", HOUR)]));
+
+        let outcomes = client.outcomes(operations).await;
+
+        let counts = outcomes.into_iter().skip(padding + 1).step_by(2);
+        assert_eq!(counts.map(count_in).collect::<Vec<_>>(), [Ok(1); 400]);
+    }
+}
+
 async fn a_key_of_another_type_fails_only_its_own_window(deployment: Deployment) {
     let client = deployment.client();
     client.ok(set("{s}text", "words")).await;

@@ -138,6 +138,42 @@ async fn a_frozen_replica_leaves_the_set_and_returns_when_it_has_caught_up() {
 }
 
 #[tokio::test]
+async fn a_frozen_replica_leaves_the_set_under_a_short_timeout_too() {
+    let pair = Pair::start().await;
+    let server = (pair.serve(Tallybox::launch().flag("--redis-timeout", "400ms"))).await;
+
+    pair.replica.pause();
+
+    let is_written = async || server.client().call(incr("k")).await.is_ok();
+    eventually("a write goes on without the replica", is_written).await;
+}
+
+#[tokio::test]
+async fn a_refused_login_does_not_turn_confirmation_off() {
+    let pair = Pair::start().await;
+    let allow = async |state| {
+        let user = ("ACL", "SETUSER", "app", state, ">secret", "~*", "+@all");
+        pair.primary.run::<()>(user).await;
+    };
+    allow("on").await;
+    let server = serve(&pair.primary.url().replace("://", "://app:secret@")).await;
+    wait_until_confirmed_by(&server, 1).await;
+
+    allow("off").await;
+    (pair.primary.run::<usize>(("CLIENT", "KILL", "USER", "app"))).await;
+    server.wait_until_serving(false).await;
+    let logins = pair.primary.calls_of("hello").await;
+    eventually("it has been refused many times", async || {
+        pair.primary.calls_of("hello").await > logins + 40
+    })
+    .await;
+    allow("on").await;
+
+    server.wait_until_serving(true).await;
+    wait_until_confirmed_by(&server, 1).await;
+}
+
+#[tokio::test]
 async fn a_replay_is_answered_only_once_the_first_answer_is_confirmed() {
     let pair = Pair::start().await;
     let strict = Tallybox::launch().flag("--min-confirm-replicas", "1");
@@ -163,6 +199,18 @@ async fn a_replica_does_not_leave_the_set_while_no_sentinel_vouches_for_the_prim
         .await;
 
     assert_unknown(server.client().call(incr("k")).await);
+    assert_eq!(server.backends().await[0].confirming_replicas, 1);
+}
+
+#[tokio::test]
+async fn a_replica_does_not_leave_the_set_on_the_word_of_a_minority() {
+    let cluster = Backend::cluster_with_replicas(&NO_FAILURE).await;
+    let server = serve(&cluster.url()).await;
+    wait_until_confirmed_by(&server, 1).await;
+
+    cluster.nodes[1..].iter().for_each(Redis::pause);
+
+    assert_unknown(server.client().call(incr(KEY_ON_SHARD[0])).await);
     assert_eq!(server.backends().await[0].confirming_replicas, 1);
 }
 

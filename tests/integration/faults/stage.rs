@@ -122,6 +122,7 @@ impl Stage {
             }
             _ => None,
         };
+        self.wait_until_confirmed().await;
         self.time_calls("a call before the fault", timings).await;
         self.wait_until_confirmed().await;
         let standby = self.backend.partner_of(victim);

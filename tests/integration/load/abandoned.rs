@@ -132,16 +132,19 @@ async fn a_cancelled_batch_gives_back_the_lease_that_it_was_granted() {
 #[tokio::test]
 async fn a_stream_gives_back_its_large_buffers_when_bytes_are_short() {
     let deployment = Deployment::on_shared_redis(short_of_bytes()).await;
-    let mut streams = Vec::new();
-    for _ in 0..3 {
-        let mut pipeline = Pipeline::open(&deployment.client()).await;
-        pipeline.send(operations![set("k", &"v".repeat(2 * KIB * KIB))]);
-        pipeline.next().await.unwrap();
-        streams.push(pipeline);
+    let large = operations![set("k", &"v".repeat(3 * KIB * KIB))];
+    let mut idle = Pipeline::open(&deployment.client()).await;
+    let mut other = Pipeline::open(&deployment.client()).await;
+
+    idle.send(large.clone());
+    // Bytes are short for a moment here too, so it may end already.
+    let mut ended = idle.next().await;
+    if ended.is_ok() {
+        other.send(large);
+        ended = idle.next().await;
     }
 
-    let ended = streams[0].next().await;
-
+    drop(other);
     assert_fails(
         ended,
         Code::Unavailable,
