@@ -121,7 +121,10 @@ impl Shop {
         }
         self.invalidated[product].set(version);
         self.invalidations.set(self.invalidations.get() + 1);
-        sleep(millis(random.random_range(0..60))).await;
+        // Paced by hits, which a stream of invalidations would otherwise starve.
+        let goal = self.hits.get() + random.random_range(0..30);
+        let is_reached = async || self.is_closed.get() || self.hits.get() >= goal;
+        eventually("reads hit", is_reached).await;
         Ok(())
     }
 
