@@ -26,11 +26,25 @@ async fn crowd(deployment: &Deployment) -> (JoinSet<pb::GetOrLeaseResponse>, Vec
         .into_iter()
         .map(|grant| pb::GetOrLeaseRequest::response(grant.unwrap()).lease);
     let (client, mut waiters) = (deployment.client(), JoinSet::new());
-    for ask in asks {
-        let client = client.clone();
-        waiters.spawn(async move { client.ok(ask).await });
+    // In waves, and insisting: on a busy machine the server sheds part of a burst.
+    for wave in asks.chunks(100) {
+        for ask in wave {
+            let (client, ask) = (client.clone(), ask.clone());
+            waiters.spawn(async move {
+                loop {
+                    match client.call(ask.clone()).await {
+                        Err(status) if status.code() == tonic::Code::Unavailable => {
+                            tokio::time::sleep(millis(rand::random_range(50..500))).await;
+                        }
+                        outcome => return outcome.unwrap(),
+                    }
+                }
+            });
+        }
+        deployment
+            .wait_for_gauge("tallybox_waiters", waiters.len())
+            .await;
     }
-    deployment.wait_for_gauge("tallybox_waiters", ROOMS).await;
     (waiters, leases.collect())
 }
 
