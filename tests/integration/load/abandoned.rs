@@ -134,7 +134,7 @@ async fn a_stream_gives_back_its_large_buffers_when_bytes_are_short() {
     let deployment = Deployment::on_shared_redis(short_of_bytes()).await;
     let large = operations![set("k", &"v".repeat(3 * KIB * KIB))];
     let mut idle = Pipeline::open(&deployment.client()).await;
-    let mut other = Pipeline::open(&deployment.client()).await;
+    let other = Pipeline::open(&deployment.client()).await;
 
     idle.send(large.clone());
     // Bytes are short for a moment here too, so it may end already.
