@@ -8,16 +8,19 @@ SCRIPTS = $(shell grep -lsE '^.!/usr/bin/env bash' scripts/* .ci/*)
 # Where scripts/ensure-tools puts what the machine lacks.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help run test faults bench stress lint redis
+.PHONY: help run test test-clients faults bench stress lint redis
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 run: redis ## Serve on 127.0.0.1:50051, with a private Redis
 	cargo run --locked --profile $(PROFILE) -- $(ARGS)
 
 test: redis ## Run the tests, which need only Rust and Redis
 	cargo test --locked $(ARGS)
+
+test-clients: ## Test the clients, which needs Go, Python, Node.js, a JDK and Maven too
+	$(MAKE) -C clients test
 
 faults: redis ## Run a long round of the fault suite, and show recovery times
 	TALLYBOX_FAULT_SEED=$${TALLYBOX_FAULT_SEED:-$$RANDOM} TALLYBOX_FAULT_STRIKES=$${TALLYBOX_FAULT_STRIKES:-10} \

@@ -50,8 +50,10 @@ server:
 go:
 	cd go/dev && go build -o ../../.build/go/ ./...
 
-typescript: typescript/node_modules/.package-lock.json
-	cd typescript && npx tsc
+typescript: typescript/dist/src/index.js
+
+typescript/dist/src/index.js: typescript/node_modules/.package-lock.json $(shell find typescript/{src,dev,test} -name '*.ts')
+	cd typescript && npx tsc && touch dist/src/index.js
 
 # `install` is for the Java example, which finds the client in the local Maven repository.
 .build/java.args: java/pom.xml $(PROTOS) $(shell find java/src -name '*.java')

@@ -20,7 +20,18 @@ COMMANDS = {
 }
 # The features that a scenario can need, by the clients that do not have them.
 LACKS = {
-    "rust": {"fallback", "load many", "shared failure", "renewal", "background refresh", "tags", "locks", "reserve", "pushback", "id ttl"},
+    "rust": {
+        "fallback",
+        "load many",
+        "shared failure",
+        "renewal",
+        "background refresh",
+        "tags",
+        "locks",
+        "reserve",
+        "pushback",
+        "id ttl",
+    },
 }
 
 

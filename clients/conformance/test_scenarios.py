@@ -41,7 +41,9 @@ def matches(outcome, step):
 
 
 def command_of(step):
-    command = {name: value for name, value in step.items() if name not in ("gives", "fails", "as", "eventually", "times")}
+    command = {
+        name: value for name, value in step.items() if name not in ("gives", "fails", "as", "eventually", "times")
+    }
     if size := command.pop("size", None):
         command["value"] = "x" * size
     return command

@@ -37,6 +37,9 @@ type batcher struct {
 	queue     []*queuedCall
 	heldUntil time.Time
 	timer     *time.Timer
+	// departures counts the RPCs sent. Only the answer to the latest ends the hold, or else a few
+	// slow answers would split the callers into ever more, ever smaller batches.
+	departures uint64
 }
 
 type queuedCall struct {
@@ -51,8 +54,8 @@ type queuedCall struct {
 }
 
 func (b *batcher) send(ctx context.Context, rpc *method, request, reply proto.Message) *Error {
-	if b.leaveAtOnce() {
-		defer b.flush()
+	if departure, now := b.leaveAtOnce(); now {
+		defer b.endHold(departure)
 		return sendAlone(ctx, b.conn, rpc.path, request, reply)
 	}
 	size := proto.Size(request)
@@ -77,14 +80,20 @@ func (b *batcher) send(ctx context.Context, rpc *method, request, reply proto.Me
 	return failure
 }
 
-func (b *batcher) leaveAtOnce() bool {
+func (b *batcher) leaveAtOnce() (departure uint64, now bool) {
 	b.mutex.Lock()
 	defer b.mutex.Unlock()
 	if len(b.queue) > 0 || time.Now().Before(b.heldUntil) {
-		return false
+		return 0, false
 	}
+	return b.startHold(), true
+}
+
+// startHold needs the mutex.
+func (b *batcher) startHold() (departure uint64) {
 	b.heldUntil = time.Now().Add(maxHold)
-	return true
+	b.departures++
+	return b.departures
 }
 
 func (b *batcher) enqueue(call *queuedCall) {
@@ -92,17 +101,20 @@ func (b *batcher) enqueue(call *queuedCall) {
 	defer b.mutex.Unlock()
 	b.queue = append(b.queue, call)
 	if len(b.queue) == 1 {
-		b.timer = time.AfterFunc(time.Until(b.heldUntil), b.flush)
+		departure := b.departures
+		b.timer = time.AfterFunc(time.Until(b.heldUntil), func() { b.endHold(departure) })
 	}
 	if len(b.queue) == maxOperations {
 		b.depart()
 	}
 }
 
-// flush ends the hold.
-func (b *batcher) flush() {
+func (b *batcher) endHold(departure uint64) {
 	b.mutex.Lock()
 	defer b.mutex.Unlock()
+	if departure != b.departures {
+		return
+	}
 	b.heldUntil = time.Time{}
 	if len(b.queue) > 0 {
 		b.depart()
@@ -112,11 +124,11 @@ func (b *batcher) flush() {
 // depart needs the mutex.
 func (b *batcher) depart() {
 	b.timer.Stop()
-	go b.sendBatch(b.queue)
-	b.queue, b.heldUntil = nil, time.Now().Add(maxHold)
+	go b.sendBatch(b.queue, b.startHold())
+	b.queue = make([]*queuedCall, 0, len(b.queue))
 }
 
-func (b *batcher) sendBatch(queue []*queuedCall) {
+func (b *batcher) sendBatch(queue []*queuedCall, departure uint64) {
 	var operations []byte
 	var latest time.Time
 	calls := queue[:0]
@@ -139,7 +151,7 @@ func (b *batcher) sendBatch(queue []*queuedCall) {
 	var request, response emptypb.Empty
 	request.ProtoReflect().SetUnknown(operations)
 	failure := sendAlone(ctx, b.conn, pb.CacheService_Batch_FullMethodName, &request, &response)
-	b.flush()
+	b.endHold(departure)
 
 	results := []byte(response.ProtoReflect().GetUnknown())
 	for _, call := range calls {

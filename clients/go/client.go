@@ -76,6 +76,9 @@ func NewClient(options Options) (*Client, error) {
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 5 * time.Second}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second, Timeout: 10 * time.Second}),
+		// A window that grows by itself costs a ping for each answer.
+		grpc.WithStaticStreamWindowSize(4 << 20),
+		grpc.WithStaticConnWindowSize(16 << 20),
 		// The server's max_reply_size is the limit.
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(1<<31 - 1)),
 	}, options.DialOptions...)...)

@@ -98,7 +98,10 @@ async def limit(command: Command, times: dict[str, float]) -> Any:
     charge = {name: command[name] for name in ("cost", "subkey") if name in command}
     if command["do"] == "reserve":
         reservation = await done(limiter.reserve(command["key"], **charge))
-        return {"allowed": bool(reservation), "settled": await done(limiter.settle(reservation, cost=command["settle"]))}
+        return {
+            "allowed": bool(reservation),
+            "settled": await done(limiter.settle(reservation, cost=command["settle"])),
+        }
     decision = await done((limiter.peek if command.get("peek") else limiter.allow)(command["key"], **charge))
     return {"allowed": decision.allowed, "remaining": decision.rules[0].remaining if decision.rules else None}
 

@@ -24,7 +24,10 @@ const ofType = (type: string) =>
   });
 const CODECS: Record<string, Codec<unknown>> = {
   text,
-  bytes: { encode: (value: string) => bytes.encode(Buffer.from(value, "base64")), decode: (stored) => bytes.decode(stored).toString("base64") },
+  bytes: {
+    encode: (value: string) => bytes.encode(Buffer.from(value, "base64")),
+    decode: (stored) => bytes.decode(stored).toString("base64"),
+  },
   integer: ofType("number"),
   record: ofType("object"),
 };
@@ -35,7 +38,11 @@ const cancellers = new Map<number, AbortController>();
 
 const say = ({ id }: Command, message: object) => console.log(JSON.stringify({ id, ...message }));
 
-function pause(command: Command, running: unknown, signal: AbortSignal): Promise<Map<string, string>> {
+function pause(
+  command: Command,
+  running: unknown,
+  signal: AbortSignal,
+): Promise<Map<string, string>> {
   say(command, { running });
   return new Promise((resolve, reject) => {
     signal.onabort = () => reject(signal.reason);
@@ -47,7 +54,18 @@ function pause(command: Command, running: unknown, signal: AbortSignal): Promise
   });
 }
 
-async function limit({ do: action, key, limit, policy, timeout, fallback, cost, subkey, peek, settle }: Command) {
+async function limit({
+  do: action,
+  key,
+  limit,
+  policy,
+  timeout,
+  fallback,
+  cost,
+  subkey,
+  peek,
+  settle,
+}: Command) {
   const rules = policy ? [] : [fixedWindow(limit, 3_600_000)];
   const limiter = client.limiter({ rules, policy, timeout, whenUnreachable: fallback });
   if (action === "reserve") {
@@ -73,7 +91,12 @@ async function perform(command: Command, signal: AbortSignal): Promise<unknown> 
     case "connect": {
       client?.close();
       const { address, namespace, token, ca } = command;
-      client = new Client(address, { namespace, token, timeout, tls: ca && { ca: readFileSync(ca) } });
+      client = new Client(address, {
+        namespace,
+        token,
+        timeout,
+        tls: ca && { ca: readFileSync(ca) },
+      });
       return;
     }
     case "resume":
@@ -112,7 +135,12 @@ async function perform(command: Command, signal: AbortSignal): Promise<unknown> 
       return Object.fromEntries(await cache().getOrLoadMany(keys, load, { tags, signal }));
     }
     case "lock":
-      await client.withLock(key, (lock) => pause(command, String(lock.fence), lock.signal), { ttl, wait, limit: command.limit, signal });
+      await client.withLock(key, (lock) => pause(command, String(lock.fence), lock.signal), {
+        ttl,
+        wait,
+        limit: command.limit,
+        signal,
+      });
       return;
     default:
       throw new Error("unknown command");

@@ -47,6 +47,9 @@ class ThreadTransport(Transport):
                     self._mutex = threading.Lock()
                     self._gathering: Group | None = None
                     self._held_until = 0.0
+                    # Only the answer to the latest RPC ends the hold, or else a few slow answers would split the
+                    # callers into ever more, ever smaller batches.
+                    self._latest: Call | Group | None = None
                     self._open(grpc, os.getpid())
         return self._channel
 
@@ -65,7 +68,7 @@ class ThreadTransport(Transport):
         with self._mutex:
             group, now = self._gathering, monotonic()
             if group is None and now >= self._held_until:
-                self._held_until = now + MAX_HOLD
+                self._held_until, self._latest = now + MAX_HOLD, call
             else:
                 if group is None or len(group.calls) == MAX_OPERATIONS:
                     group = self._gathering = Group()
@@ -73,7 +76,7 @@ class ThreadTransport(Transport):
                 group.calls.append(call)
         if group is None:
             await self.send_alone(call)
-            self._end_hold()
+            self._end_hold(call)
             return
         if place == 0:
             self._lead(group)
@@ -88,7 +91,7 @@ class ThreadTransport(Transport):
             with self._mutex:
                 if self._gathering is group:
                     self._gathering = None
-                self._held_until = monotonic() + MAX_HOLD
+                self._held_until, self._latest = monotonic() + MAX_HOLD, group
             if waited and group.calls[0].deadline > max(call.deadline for call in group.calls) - DEADLINE_SLACK:
                 finish(self._deliver(group))
             else:  # The leader was interrupted, or may have to give up before the others.
@@ -99,14 +102,15 @@ class ThreadTransport(Transport):
             group.outcomes = await self.send_batch(group.calls)
         finally:
             group.outcomes = group.outcomes or [abandoned() for _ in group.calls]
-            self._end_hold()
+            self._end_hold(group)
             group.answered.set()
 
-    def _end_hold(self) -> None:
+    def _end_hold(self, answered: Call | Group) -> None:
         with self._mutex:
-            self._held_until = 0
-            if self._gathering:
-                self._gathering.may_leave.set()
+            if answered is self._latest:
+                self._held_until, self._latest = 0, None
+                if self._gathering:
+                    self._gathering.may_leave.set()
 
     async def sleep(self, pause: float) -> None:
         time.sleep(pause)  # noqa: ASYNC251, since no event loop runs this

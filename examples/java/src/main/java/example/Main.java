@@ -1,156 +1,71 @@
 package example;
 
-import com.google.gson.Gson;
-import com.google.gson.reflect.TypeToken;
-import com.google.protobuf.Any;
-import com.google.protobuf.ByteString;
-import com.google.protobuf.Duration;
-import com.google.protobuf.InvalidProtocolBufferException;
-import com.google.rpc.ErrorInfo;
-import io.grpc.Grpc;
-import io.grpc.InsecureChannelCredentials;
-import io.grpc.ManagedChannel;
-import io.grpc.Metadata;
-import io.grpc.StatusRuntimeException;
-import io.grpc.protobuf.StatusProto;
-import io.grpc.stub.MetadataUtils;
 import io.opentelemetry.api.OpenTelemetry;
 import io.opentelemetry.api.trace.Span;
 import io.opentelemetry.context.Scope;
-import io.opentelemetry.instrumentation.grpc.v1_6.GrpcTelemetry;
-import io.opentelemetry.sdk.OpenTelemetrySdk;
 import io.opentelemetry.sdk.autoconfigure.AutoConfiguredOpenTelemetrySdk;
-import io.tallybox.v1.CacheServiceGrpc;
-import io.tallybox.v1.FillRequest;
-import io.tallybox.v1.GetIntRequest;
-import io.tallybox.v1.GetOrLeaseRequest;
-import io.tallybox.v1.RateLimitRequest;
-import io.tallybox.v1.ReleaseLeaseRequest;
-import io.tallybox.v1.Rule;
+import io.tallybox.client.CallException;
+import io.tallybox.client.Rules;
+import io.tallybox.client.Tallybox;
 import io.tallybox.v1.ZIncrByRequest;
 import io.tallybox.v1.ZRangeRequest;
-import java.io.IOException;
-import java.nio.file.Files;
-import java.nio.file.Path;
+import java.time.Duration;
 import java.util.Map;
-import java.util.UUID;
-import java.util.function.Supplier;
 
 /** Caches a profile, limits a login and keeps a leaderboard in Tallybox, all in one trace. */
 public final class Main {
-  private final CacheServiceGrpc.CacheServiceBlockingStub cache;
-
-  private Main(ManagedChannel channel) {
-    cache = CacheServiceGrpc.newBlockingStub(channel);
-  }
-
-  /** Of all the callers that miss at once, one gets the lease and loads. The rest wait for it. */
-  private ByteString getOrLoad(String key, Supplier<ByteString> loader) {
-    var entry = cache.getOrLease(GetOrLeaseRequest.newBuilder().setKey(key).build());
-    if (entry.getFound()) {
-      return entry.getValue();
-    }
-    String lease = entry.getLease();
-    if (lease.isEmpty()) { // The wait ran out.
-      return loader.get();
-    }
-    ByteString value;
-    try {
-      value = loader.get();
-    } catch (RuntimeException error) {
-      cache.releaseLease(ReleaseLeaseRequest.newBuilder().setKey(key).setLease(lease).build());
-      throw error;
-    }
-    var fill = FillRequest.newBuilder().setKey(key).setLease(lease).setValue(value);
-    cache.fill(fill.setTtl(Duration.newBuilder().setSeconds(300)).build());
-    return value;
-  }
-
-  private static ByteString loadProfile() {
+  private static String loadProfile(String key) {
     System.out.println("loading the profile");
-    return ByteString.copyFromUtf8("Ada Lovelace");
+    return "Ada Lovelace";
   }
 
-  private void logIn(String user) {
-    var rule = Rule.newBuilder().setLimit(3).setPeriod(Duration.newBuilder().setSeconds(600));
-    var request = RateLimitRequest.newBuilder().setKey("login:" + user).addRules(rule);
-    // With a request id, a retry cannot charge twice.
-    var decision = cache.rateLimit(request.setRequestId(UUID.randomUUID().toString()).build());
-    if (decision.getAllowed()) {
-      System.out.printf("login allowed, %d left%n", decision.getRules(0).getRemaining());
-    } else {
-      System.out.printf("login denied, retry in %ds%n", decision.getRetryAfterSeconds());
+  private static void run(Tallybox client) {
+    var profiles = client.cache(String.class).withTtl(Duration.ofMinutes(5));
+    for (int i = 0; i < 2; i++) {
+      System.out.println("profile: " + profiles.getOrLoad("profile:ada", Main::loadProfile));
     }
-  }
 
-  private void score(String player, double points) {
-    var request = ZIncrByRequest.newBuilder().setKey("leaderboard").setMember(player).setBy(points);
-    cache.zIncrBy(request.setRequestId(UUID.randomUUID().toString()).build());
-  }
-
-  private void updateLeaderboard() {
-    score("ada", 70);
-    score("grace", 95);
-    score("ada", 50);
-    var topTen = ZRangeRequest.newBuilder().setKey("leaderboard").setStop(9).setReverse(true);
-    int place = 0;
-    for (var entry : cache.zRange(topTen.build()).getMembersList()) {
-      System.out.printf("%d. %s %.0f%n", ++place, entry.getMember(), entry.getScore());
-    }
-  }
-
-  /** Messages may change between versions. Reasons do not. */
-  private static String reasonOf(StatusRuntimeException error)
-      throws InvalidProtocolBufferException {
-    for (Any detail : StatusProto.fromThrowable(error).getDetailsList()) {
-      if (detail.is(ErrorInfo.class)) {
-        return detail.unpack(ErrorInfo.class).getReason();
+    var logins = client.limiter(Rules.fixedWindow(3, Duration.ofMinutes(10)));
+    for (int i = 0; i < 4; i++) {
+      var decision = logins.allow("login:ada");
+      if (decision.allowed()) {
+        System.out.println("login allowed, " + decision.rules().get(0).remaining() + " left");
+      } else {
+        System.out.println(
+            "login denied, retry in " + decision.retryAfter().plusMillis(999).toSeconds() + "s");
       }
     }
-    return "";
-  }
 
-  private void run() throws InvalidProtocolBufferException {
-    for (int i = 0; i < 2; i++) {
-      System.out.println("profile: " + getOrLoad("profile:ada", Main::loadProfile).toStringUtf8());
+    var score = ZIncrByRequest.newBuilder().setKey("leaderboard");
+    Map.of("ada", 120, "grace", 95)
+        .forEach(
+            (player, points) ->
+                client.rpc().zIncrBy(score.setMember(player).setBy(points).build()));
+    var topTen = ZRangeRequest.newBuilder().setKey("leaderboard").setStop(9).setReverse(true);
+    int place = 1;
+    for (var entry : client.rpc().zRange(topTen.build()).getMembersList()) {
+      System.out.printf("%d. %s %.0f%n", place++, entry.getMember(), entry.getScore());
     }
-    for (int i = 0; i < 4; i++) {
-      logIn("ada");
-    }
-    updateLeaderboard();
+
     try {
-      cache.getInt(GetIntRequest.newBuilder().setKey("profile:ada").build());
-    } catch (StatusRuntimeException error) {
-      System.out.println("a profile is no counter: " + reasonOf(error));
+      client.incr("profile:ada");
+    } catch (CallException failure) {
+      System.out.println(
+          "a profile is no counter: " + failure.reason().name().replace("ERROR_REASON_", ""));
     }
   }
 
-  private static ManagedChannel connect(OpenTelemetry telemetry) throws IOException {
-    // Every call names its namespace. A token would go here too, as "authorization".
-    var namespace = Metadata.Key.of("tallybox-namespace", Metadata.ASCII_STRING_MARSHALLER);
-    var headers = new Metadata();
-    headers.put(namespace, "example-java");
-
-    String json = Files.readString(Path.of(System.getenv("SERVICE_CONFIG")));
-    String address = System.getenv("TALLYBOX_ADDRESS");
-    return Grpc.newChannelBuilder(address, InsecureChannelCredentials.create())
-        .defaultServiceConfig(new Gson().fromJson(json, new TypeToken<Map<String, ?>>() {}))
-        .intercept(MetadataUtils.newAttachHeadersInterceptor(headers))
-        .intercept(GrpcTelemetry.create(telemetry).createClientInterceptor())
-        .build();
-  }
-
-  /** Runs the example against the server at TALLYBOX_ADDRESS. */
-  public static void main(String[] args) throws IOException {
+  /** Runs the example. */
+  public static void main(String[] args) {
     // The SDK flushes its spans as the JVM exits.
-    OpenTelemetrySdk telemetry = AutoConfiguredOpenTelemetrySdk.initialize().getOpenTelemetrySdk();
-    ManagedChannel channel = connect(telemetry);
+    OpenTelemetry telemetry = AutoConfiguredOpenTelemetrySdk.initialize().getOpenTelemetrySdk();
+    var builder = Tallybox.builder(System.getenv("TALLYBOX_ADDRESS")).namespace("example-java");
     Span span = telemetry.getTracer("example").spanBuilder("example").startSpan();
-    try (Scope ignored = span.makeCurrent()) {
-      new Main(channel).run();
+    try (Tallybox client = builder.openTelemetry(telemetry).build();
+        Scope ignored = span.makeCurrent()) {
+      run(client);
     } finally {
       span.end();
-      channel.shutdown();
     }
   }
 }

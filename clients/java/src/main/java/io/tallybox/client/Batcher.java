@@ -29,7 +29,8 @@ final class Batcher {
   private static final long DEADLINE_SLACK_MILLIS = 10;
 
   /** A Batch refused with one of these ran nothing, and perhaps for the fault of just one call. */
-  private static final Set<Code> REFUSALS = Set.of(Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE, Code.PERMISSION_DENIED);
+  private static final Set<Code> REFUSALS =
+      Set.of(Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE, Code.PERMISSION_DENIED);
 
   private final Connection connection;
   private final ScheduledExecutorService timers;
@@ -37,38 +38,51 @@ final class Batcher {
   private long heldUntil = System.nanoTime();
   private Future<?> holdTimer;
 
+  /**
+   * Counts the RPCs sent. Only the answer to the latest ends the hold, or else a few slow answers
+   * would split the callers into ever more, ever smaller batches.
+   */
+  private long departures;
+
   Batcher(Connection connection, ScheduledExecutorService timers) {
     this.connection = connection;
     this.timers = timers;
   }
 
   void send(Call call) {
-    if (call.headers != null || call.options != CallOptions.DEFAULT || !call.rpc.fitsBatch(call.request)) {
+    if (call.headers != null
+        || call.options != CallOptions.DEFAULT
+        || !call.rpc.fitsBatch(call.request)) {
       sendAlone(call);
       return;
     }
+    long latest;
     synchronized (this) {
       queue.add(call);
+      latest = departures;
       long hold = heldUntil - System.nanoTime();
       if (queue.size() == 1 && hold > 0) {
-        holdTimer = timers.schedule(this::flush, hold, TimeUnit.NANOSECONDS);
+        holdTimer = timers.schedule(() -> endHold(latest), hold, TimeUnit.NANOSECONDS);
         return;
       }
       if (queue.size() > 1 && queue.size() != MAX_OPERATIONS) {
         return;
       }
     }
-    flush();
+    endHold(latest);
   }
 
-  /** Ends the hold. */
-  private void flush() {
+  private void endHold(long departure) {
     List<Call> calls;
     synchronized (this) {
+      if (departure != departures) {
+        return;
+      }
       heldUntil = System.nanoTime() + (queue.isEmpty() ? 0 : MAX_HOLD_NANOS);
       if (queue.isEmpty()) {
         return;
       }
+      departures++;
       calls = queue;
       queue = new ArrayList<>();
       if (holdTimer != null) {
@@ -77,18 +91,18 @@ final class Batcher {
     }
     calls.removeIf(Call::isDone);
     if (!calls.isEmpty()) {
-      sendTogether(calls);
+      sendTogether(calls, departure + 1);
     }
   }
 
-  private void sendTogether(List<Call> calls) {
+  private void sendTogether(List<Call> calls, long departure) {
     Call first = calls.get(0);
     if (calls.size() == 1) {
       connection
           .send(first.request, first.deadline, CallOptions.DEFAULT, null)
           .whenComplete(
               (response, failure) -> {
-                flush();
+                endHold(departure);
                 first.attempted(response, failure);
               });
       return;
@@ -97,9 +111,11 @@ final class Batcher {
     Deadline hurried = latest.offset(-DEADLINE_SLACK_MILLIS, TimeUnit.MILLISECONDS);
     var request = BatchRequest.newBuilder();
     for (Call call : calls) {
-      request.addOperations(Operation.newBuilder().setField(call.rpc.operationCase(), call.request));
+      request.addOperations(
+          Operation.newBuilder().setField(call.rpc.operationCase(), call.request));
       if (call.deadline.isBefore(hurried)) {
-        Runnable expire = () -> call.completeExceptionally(CallException.timedOut("the deadline passed"));
+        Runnable expire =
+            () -> call.completeExceptionally(CallException.timedOut("the deadline passed"));
         call.cancelWhenDone(call.deadline.runOnExpiration(expire, timers));
       }
     }
@@ -107,7 +123,7 @@ final class Batcher {
         .send(request.build(), latest, CallOptions.DEFAULT, null)
         .whenComplete(
             (response, failure) -> {
-              flush();
+              endHold(departure);
               for (int i = 0; i < calls.size(); i++) {
                 if (failure == null) {
                   deliver(calls.get(i), ((BatchResponse) response).getResults(i));
@@ -132,7 +148,8 @@ final class Batcher {
 
   private void sendAlone(Call call) {
     if (!call.isDone()) {
-      CompletableFuture<Message> sent = connection.send(call.request, call.deadline, call.options, call.headers);
+      CompletableFuture<Message> sent =
+          connection.send(call.request, call.deadline, call.options, call.headers);
       sent.whenComplete(call::attempted);
       call.cancelWhenDone(sent);
     }

@@ -80,7 +80,9 @@ public final class Cache<T> {
     Durations.ifFinite(settings.ttl, terms::setTtl);
     Transport transport = entries.transport();
     values.entrySet().stream()
-        .map(entry -> terms.setKey(entry.getKey()).setValue(entries.encode(entry.getValue())).build())
+        .map(
+            entry ->
+                terms.setKey(entry.getKey()).setValue(entries.encode(entry.getValue())).build())
         .map(request -> transport.start(request, transport.timeout))
         .toList()
         .forEach(Transport::await);
@@ -90,18 +92,20 @@ public final class Cache<T> {
    * Reads a key, and on a miss runs {@code load} and stores what it returns, unless that is null.
    *
    * <p>Of all who miss together, in any process, one loads and the rest wait. If it fails, they get
-   * a {@link LoadException}. If it is interrupted, one of them takes over at once. A loaded value is
-   * returned even if it cannot be stored, as when the key was deleted during the load.
+   * a {@link LoadException}. If it is interrupted, one of them takes over at once. A loaded value
+   * is returned even if it cannot be stored, as when the key was deleted during the load.
    */
   public <E extends Exception> T getOrLoad(String key, Task<String, T, E> load) throws E {
-    return this.<E>getOrLoadMany(List.of(key), keys -> Collections.singletonMap(key, load.run(key))).get(key);
+    return this.<E>getOrLoadMany(List.of(key), keys -> Collections.singletonMap(key, load.run(key)))
+        .get(key);
   }
 
   /**
    * Does {@link #getOrLoad} for several keys. {@code load} gets the keys that fall to this caller,
    * and may be called again for others. A key that it leaves out is left out of the result.
    */
-  public <E extends Exception> Map<String, T> getOrLoadMany(Collection<String> keys, Task<List<String>, Map<String, T>, E> load) throws E {
+  public <E extends Exception> Map<String, T> getOrLoadMany(
+      Collection<String> keys, Task<List<String>, Map<String, T>, E> load) throws E {
     return new ReadThrough<>(entries, settings, load).read(keys);
   }
 

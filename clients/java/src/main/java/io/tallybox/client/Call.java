@@ -33,7 +33,13 @@ final class Call extends CompletableFuture<Message> {
   /** A write may have been applied, which a new call would apply again. */
   private boolean inDoubt;
 
-  Call(Message request, boolean ownId, Deadline deadline, CallOptions options, Metadata headers, ObjLongConsumer<Call> resendAfterMillis) {
+  Call(
+      Message request,
+      boolean ownId,
+      Deadline deadline,
+      CallOptions options,
+      Metadata headers,
+      ObjLongConsumer<Call> resendAfterMillis) {
     this.rpc = Rpc.of(request);
     this.request = request;
     this.ownId = ownId;
@@ -46,11 +52,13 @@ final class Call extends CompletableFuture<Message> {
   void attempted(Message response, Throwable thrown) {
     if (thrown == null) {
       complete(response);
-    } else if (!(thrown instanceof CallException failure) || failure.code() != Status.Code.UNAVAILABLE) {
+    } else if (!(thrown instanceof CallException failure)
+        || failure.code() != Status.Code.UNAVAILABLE) {
       completeExceptionally(thrown);
     } else if (!retry(failure)) {
       Status unknown = Status.UNKNOWN.withDescription(failure.getStatus().getDescription());
-      completeExceptionally(inDoubt ? new CallException(unknown, ErrorReason.ERROR_REASON_OUTCOME_UNKNOWN) : failure);
+      completeExceptionally(
+          inDoubt ? new CallException(unknown, ErrorReason.ERROR_REASON_OUTCOME_UNKNOWN) : failure);
     }
   }
 

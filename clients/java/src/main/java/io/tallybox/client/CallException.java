@@ -81,11 +81,13 @@ public final class CallException extends StatusRuntimeException {
 
   static CallException timedOut(String message) {
     return new CallException(
-        Status.DEADLINE_EXCEEDED.withDescription(message), ErrorReason.ERROR_REASON_DEADLINE_EXCEEDED);
+        Status.DEADLINE_EXCEEDED.withDescription(message),
+        ErrorReason.ERROR_REASON_DEADLINE_EXCEEDED);
   }
 
   static CallException cancelled(String message) {
-    return new CallException(Status.CANCELLED.withDescription(message), ErrorReason.ERROR_REASON_UNSPECIFIED);
+    return new CallException(
+        Status.CANCELLED.withDescription(message), ErrorReason.ERROR_REASON_UNSPECIFIED);
   }
 
   static CallException fromOperation(OperationError error) {
@@ -99,8 +101,11 @@ public final class CallException extends StatusRuntimeException {
       return timedOut(status.getDescription());
     }
     ErrorReason reason = reasonIn(status, trailers);
-    if (sent && reason == ErrorReason.ERROR_REASON_UNSPECIFIED && BROKEN.contains(status.getCode())) {
-      Status lost = Status.UNAVAILABLE.withDescription(status.getDescription()).withCause(status.getCause());
+    if (sent
+        && reason == ErrorReason.ERROR_REASON_UNSPECIFIED
+        && BROKEN.contains(status.getCode())) {
+      Status lost =
+          Status.UNAVAILABLE.withDescription(status.getDescription()).withCause(status.getCause());
       return new CallException(lost, reason, true, 0);
     }
     String pushback = trailers == null ? null : trailers.get(PUSHBACK);
@@ -111,7 +116,8 @@ public final class CallException extends StatusRuntimeException {
   private static ErrorReason reasonIn(Status status, Metadata trailers) {
     try {
       for (Any detail : StatusProto.fromStatusAndTrailers(status, trailers).getDetailsList()) {
-        if (detail.is(ErrorInfo.class) && detail.unpack(ErrorInfo.class).getDomain().equals("tallybox")) {
+        if (detail.is(ErrorInfo.class)
+            && detail.unpack(ErrorInfo.class).getDomain().equals("tallybox")) {
           return reasonNamed(detail.unpack(ErrorInfo.class).getReason());
         }
       }

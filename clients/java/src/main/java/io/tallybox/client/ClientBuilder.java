@@ -73,7 +73,8 @@ public final class ClientBuilder {
             .maxInboundMessageSize(Integer.MAX_VALUE);
     customizer.accept(channel);
     Supplier<OpenTelemetry> chosen = telemetry;
-    return new Tallybox(new Transport(channel.build(), timeout, () -> chosen.get().getTracer("tallybox")));
+    return new Tallybox(
+        new Transport(channel.build(), timeout, () -> chosen.get().getTracer("tallybox")));
   }
 
   private ClientBuilder header(String name, String value) {

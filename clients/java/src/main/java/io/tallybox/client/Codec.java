@@ -21,7 +21,8 @@ public record Codec<T>(Function<T, byte[]> encode, Function<byte[], T> decode) {
       return new Codec<>(byte[].class::cast, type::cast);
     }
     if (type == String.class) {
-      return new Codec<>(value -> ((String) value).getBytes(UTF_8), stored -> type.cast(text(stored)));
+      return new Codec<>(
+          value -> ((String) value).getBytes(UTF_8), stored -> type.cast(text(stored)));
     }
     if (type == UUID.class || Temporal.class.isAssignableFrom(type)) {
       return new Codec<>(
@@ -33,7 +34,8 @@ public record Codec<T>(Function<T, byte[]> encode, Function<byte[], T> decode) {
 
   /** JSON by a mapper of your own, or of a generic type. */
   public static <T> Codec<T> json(ObjectMapper mapper, JavaType type) {
-    return new Codec<>(mapper.writerFor(type)::writeValueAsBytes, mapper.readerFor(type)::readValue);
+    return new Codec<>(
+        mapper.writerFor(type)::writeValueAsBytes, mapper.readerFor(type)::readValue);
   }
 
   private static String text(byte[] stored) {
@@ -46,6 +48,7 @@ public record Codec<T>(Function<T, byte[]> encode, Function<byte[], T> decode) {
 
   /** Jackson is slow to load, so that waits until JSON is needed. */
   private static final class Json {
-    static final ObjectMapper MAPPER = JsonMapper.builder().disable(MapperFeature.ALLOW_COERCION_OF_SCALARS).build();
+    static final ObjectMapper MAPPER =
+        JsonMapper.builder().disable(MapperFeature.ALLOW_COERCION_OF_SCALARS).build();
   }
 }

@@ -24,9 +24,14 @@ final class Connection {
   }
 
   /** Sends one RPC. Cancelling the future cancels it. */
-  CompletableFuture<Message> send(Message request, Deadline deadline, CallOptions options, Metadata headers) {
+  CompletableFuture<Message> send(
+      Message request, Deadline deadline, CallOptions options, Metadata headers) {
     var answer = new Answer();
-    var traced = options.withDeadline(deadline).withExecutor(Runnable::run).withStreamTracerFactory(answer.tracer);
+    var traced =
+        options
+            .withDeadline(deadline)
+            .withExecutor(Runnable::run)
+            .withStreamTracerFactory(answer.tracer);
     // A Batch must not end with the context of whichever caller happened to send it.
     Context callers = Context.ROOT.attach();
     try {
@@ -67,7 +72,8 @@ final class Connection {
     final ClientStreamTracer.Factory tracer =
         new ClientStreamTracer.Factory() {
           @Override
-          public ClientStreamTracer newClientStreamTracer(ClientStreamTracer.StreamInfo info, Metadata headers) {
+          public ClientStreamTracer newClientStreamTracer(
+              ClientStreamTracer.StreamInfo info, Metadata headers) {
             return new ClientStreamTracer() {
               @Override
               public void outboundMessage(int number) {

@@ -14,8 +14,13 @@ import java.util.Optional;
  * @param unreachable the failure that made this a fallback, if it is one
  */
 public record Decision(
-    boolean allowed, Duration retryAfter, boolean neverFits, List<Standing> rules, Optional<CallException> unreachable) {
+    boolean allowed,
+    Duration retryAfter,
+    boolean neverFits,
+    List<Standing> rules,
+    Optional<CallException> unreachable) {
 
   /** Where one rule stands. {@code resetAfter} is the time until its allowance is full again. */
-  public record Standing(String name, boolean allowed, long limit, long remaining, Duration resetAfter) {}
+  public record Standing(
+      String name, boolean allowed, long limit, long remaining, Duration resetAfter) {}
 }

@@ -8,7 +8,10 @@ final class Durations {
   private Durations() {}
 
   static com.google.protobuf.Duration toWire(Duration time) {
-    return com.google.protobuf.Duration.newBuilder().setSeconds(time.getSeconds()).setNanos(time.getNano()).build();
+    return com.google.protobuf.Duration.newBuilder()
+        .setSeconds(time.getSeconds())
+        .setNanos(time.getNano())
+        .build();
   }
 
   static Duration fromWire(com.google.protobuf.Duration time) {

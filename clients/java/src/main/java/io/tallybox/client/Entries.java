@@ -35,7 +35,8 @@ record Entries<T>(Transport transport, Codec<T> codec) {
       return true;
     } catch (RuntimeException undecodable) {
       // The cause is not logged, because it would quote the value.
-      Transport.LOGGER.log(System.Logger.Level.WARNING, "removing the entry {0}, which does not decode", key);
+      Transport.LOGGER.log(
+          System.Logger.Level.WARNING, "removing the entry {0}, which does not decode", key);
       var removal = DelRequest.newBuilder().addKeys(key).setIfValue(stored).build();
       transport.tidy("could not remove the entry", List.of(removal), transport.timeout).join();
       return false;

@@ -43,7 +43,8 @@ final class Leases implements AutoCloseable {
     List<Message> renewals = forEach((key, lease) -> terms.setKey(key).setLease(lease).build());
     Duration pause = settings.leaseTtl.dividedBy(3);
     Runnable renew = () -> transport.tidy("could not renew a lease", renewals, pause);
-    return transport.timers.scheduleWithFixedDelay(renew, pause.toNanos(), pause.toNanos(), TimeUnit.NANOSECONDS);
+    return transport.timers.scheduleWithFixedDelay(
+        renew, pause.toNanos(), pause.toNanos(), TimeUnit.NANOSECONDS);
   }
 
   /**
@@ -58,7 +59,10 @@ final class Leases implements AutoCloseable {
     values.forEach(
         (key, value) -> {
           var request = terms.setKey(key).setLease(tokens.get(key)).setValue(value).build();
-          calls.put(key, transport.start(request, Transport.after(transport.timeout), CallOptions.DEFAULT, null));
+          calls.put(
+              key,
+              transport.start(
+                  request, Transport.after(transport.timeout), CallOptions.DEFAULT, null));
         });
     CallException failure = null;
     for (var call : calls.entrySet()) {
@@ -80,7 +84,10 @@ final class Leases implements AutoCloseable {
   void fail(Exception cause) {
     if (settings.failureTtl.compareTo(Duration.ZERO) > 0) {
       ByteBuffer message = ByteBuffer.allocate(MAX_FAILURE_SIZE);
-      UTF_8.newEncoder().onMalformedInput(CodingErrorAction.REPLACE).encode(CharBuffer.wrap(cause.toString()), message, true);
+      UTF_8
+          .newEncoder()
+          .onMalformedInput(CodingErrorAction.REPLACE)
+          .encode(CharBuffer.wrap(cause.toString()), message, true);
       var failure =
           LoadFailure.newBuilder()
               .setMessageBytes(ByteString.copyFrom(message.flip()))
@@ -98,10 +105,14 @@ final class Leases implements AutoCloseable {
   private void release(ReleaseLeaseRequest.Builder terms) {
     List<Message> releases = forEach((key, lease) -> terms.setKey(key).setLease(lease).build());
     tokens.clear();
-    transport.tidy("could not release a lease, which is left to run out", releases, transport.timeout).join();
+    transport
+        .tidy("could not release a lease, which is left to run out", releases, transport.timeout)
+        .join();
   }
 
   private List<Message> forEach(BiFunction<String, String, Message> request) {
-    return tokens.entrySet().stream().map(entry -> request.apply(entry.getKey(), entry.getValue())).toList();
+    return tokens.entrySet().stream()
+        .map(entry -> request.apply(entry.getKey(), entry.getValue()))
+        .toList();
   }
 }

@@ -29,7 +29,12 @@ public final class Limiter {
     this(transport, terms, Fallback.THROW, transport.timeout, null);
   }
 
-  private Limiter(Transport transport, RateLimitRequest terms, Fallback fallback, Duration timeout, Duration settleWithin) {
+  private Limiter(
+      Transport transport,
+      RateLimitRequest terms,
+      Fallback fallback,
+      Duration timeout,
+      Duration settleWithin) {
     this.transport = transport;
     this.terms = terms;
     this.fallback = fallback;
@@ -93,7 +98,8 @@ public final class Limiter {
     public boolean settle(Charge... actual) {
       var request = request(asked.getKey(), RateLimitAction.RATE_LIMIT_ACTION_SETTLE, actual);
       request.setSubkey(asked.getSubkey()).setReservation(token);
-      return !token.isEmpty() && transport.call(request.build(), RateLimitResponse.class).getAllowed();
+      return !token.isEmpty()
+          && transport.call(request.build(), RateLimitResponse.class).getAllowed();
     }
   }
 
@@ -116,15 +122,28 @@ public final class Limiter {
       }
       boolean allowed = fallback == Fallback.ALLOW;
       Duration retryAfter = Duration.ofSeconds(allowed ? 0 : 1);
-      return new Reservation(new Decision(allowed, retryAfter, false, List.of(), Optional.of(failure)), asked, "");
+      return new Reservation(
+          new Decision(allowed, retryAfter, false, List.of(), Optional.of(failure)), asked, "");
     }
   }
 
   private static Decision decisionOf(RateLimitResponse reply) {
     var rules =
         reply.getRulesList().stream()
-            .map(rule -> new Decision.Standing(rule.getName(), rule.getAllowed(), rule.getLimit(), rule.getRemaining(), Durations.fromWire(rule.getResetAfter())))
+            .map(
+                rule ->
+                    new Decision.Standing(
+                        rule.getName(),
+                        rule.getAllowed(),
+                        rule.getLimit(),
+                        rule.getRemaining(),
+                        Durations.fromWire(rule.getResetAfter())))
             .toList();
-    return new Decision(reply.getAllowed(), Durations.fromWire(reply.getRetryAfter()), reply.getNeverFits(), rules, Optional.empty());
+    return new Decision(
+        reply.getAllowed(),
+        Durations.fromWire(reply.getRetryAfter()),
+        reply.getNeverFits(),
+        rules,
+        Optional.empty());
   }
 }

@@ -69,7 +69,11 @@ public final class Lock {
   private final class Hold {
     private final Thread holder = Thread.currentThread();
     private final AcquireRequest.Builder request =
-        AcquireRequest.newBuilder().setKey(key).setHolder(UUID.randomUUID().toString()).setLimit(limit).setTtl(Durations.toWire(ttl));
+        AcquireRequest.newBuilder()
+            .setKey(key)
+            .setHolder(UUID.randomUUID().toString())
+            .setLimit(limit)
+            .setTtl(Durations.toWire(ttl));
     private AcquireRequest renewal;
     private boolean ended;
     private boolean lost;
@@ -77,12 +81,15 @@ public final class Lock {
     long acquire() {
       Deadline expires = Transport.after(ttl);
       try {
-        var asking = transport.start(request.setWait(Durations.toWire(wait)).build(), transport.timeout.plus(wait));
+        var asking =
+            transport.start(
+                request.setWait(Durations.toWire(wait)).build(), transport.timeout.plus(wait));
         var grant = (AcquireResponse) Transport.await(asking);
         if (!grant.getAcquired()) {
           throw new LockBusyException(key);
         }
-        renewal = request.setFence(grant.getFence()).setWait(Durations.toWire(Duration.ZERO)).build();
+        renewal =
+            request.setFence(grant.getFence()).setWait(Durations.toWire(Duration.ZERO)).build();
         // The TTL began at some point of the wait. After a long one, a renewal tells what is left.
         if (expires.timeRemaining(TimeUnit.NANOSECONDS) < ttl.toNanos() / 3 * 2) {
           expires = Transport.after(ttl);
@@ -91,7 +98,8 @@ public final class Lock {
           }
         }
       } catch (CallException failure) {
-        if (failure.code() == Status.Code.CANCELLED || failure.code() == Status.Code.DEADLINE_EXCEEDED) {
+        if (failure.code() == Status.Code.CANCELLED
+            || failure.code() == Status.Code.DEADLINE_EXCEEDED) {
           release(); // The grant may have been on its way.
         }
         throw failure;
@@ -101,7 +109,9 @@ public final class Lock {
     }
 
     private void renewAfter(Duration pause, Deadline expires) {
-      Transport.after(pause).minimum(expires).runOnExpiration(() -> renew(expires), transport.timers);
+      Transport.after(pause)
+          .minimum(expires)
+          .runOnExpiration(() -> renew(expires), transport.timers);
     }
 
     /** Counts a TTL from when its request is sent, so it gives up before the server does. */
@@ -111,7 +121,8 @@ public final class Lock {
         return;
       }
       Deadline extended = Transport.after(ttl);
-      CompletableFuture<Message> call = transport.start(renewal, expires, CallOptions.DEFAULT, null);
+      CompletableFuture<Message> call =
+          transport.start(renewal, expires, CallOptions.DEFAULT, null);
       call.whenCompleteAsync(
           (reply, failure) -> {
             if (failure != null) {
@@ -145,7 +156,10 @@ public final class Lock {
 
     private CompletableFuture<Void> release() {
       var release = ReleaseRequest.newBuilder().setKey(key).setHolder(request.getHolder()).build();
-      return transport.tidy("could not release a lock, which is left to run out", List.of(release), transport.timeout);
+      return transport.tidy(
+          "could not release a lock, which is left to run out",
+          List.of(release),
+          transport.timeout);
     }
   }
 }

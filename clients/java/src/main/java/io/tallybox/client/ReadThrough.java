@@ -23,7 +23,8 @@ final class ReadThrough<T, E extends Exception> {
   private final Task<List<String>, Map<String, T>, E> load;
   private final Map<String, T> values = new LinkedHashMap<>();
 
-  ReadThrough(Entries<T> entries, CacheSettings settings, Task<List<String>, Map<String, T>, E> load) {
+  ReadThrough(
+      Entries<T> entries, CacheSettings settings, Task<List<String>, Map<String, T>, E> load) {
     this.entries = entries;
     this.transport = entries.transport();
     this.settings = settings;
@@ -35,7 +36,8 @@ final class ReadThrough<T, E extends Exception> {
     if (settings.tags.isEmpty() && settings.refreshBefore == null) {
       values.putAll(entries.read(keys));
     }
-    List<String> pending = keys.stream().distinct().filter(key -> !values.containsKey(key)).toList();
+    List<String> pending =
+        keys.stream().distinct().filter(key -> !values.containsKey(key)).toList();
 
     // A round loads all that it has leased before it returns. So nobody waits while holding a
     // lease, and two callers cannot wait for each other.
@@ -53,13 +55,19 @@ final class ReadThrough<T, E extends Exception> {
     return values;
   }
 
-  /** Asks for each key once, loads those it gets a lease for, and returns those that others load. */
+  /**
+   * Asks for each key once, loads those it gets a lease for, and returns those that others load.
+   */
   private List<String> round(List<String> keys, Duration wait) throws E {
-    var terms = GetOrLeaseRequest.newBuilder().addAllTags(settings.tags).setWait(Durations.toWire(wait));
+    var terms =
+        GetOrLeaseRequest.newBuilder().addAllTags(settings.tags).setWait(Durations.toWire(wait));
     Durations.ifFinite(settings.leaseTtl, terms::setLeaseTtl);
     Durations.ifFinite(settings.refreshBefore, terms::setRefreshBefore);
     Map<String, CompletableFuture<Message>> calls = new LinkedHashMap<>();
-    keys.forEach(key -> calls.put(key, transport.start(terms.setKey(key).build(), transport.timeout.plus(wait))));
+    keys.forEach(
+        key ->
+            calls.put(
+                key, transport.start(terms.setKey(key).build(), transport.timeout.plus(wait))));
 
     var missing = new Leases(transport, settings);
     var stale = new Leases(transport, settings);
@@ -72,7 +80,11 @@ final class ReadThrough<T, E extends Exception> {
           if (wait.isZero()) {
             call.getValue().handle((response, thrown) -> null).join();
           }
-          if (!sort(call.getKey(), (GetOrLeaseResponse) Transport.await(call.getValue()), missing, stale)) {
+          if (!sort(
+              call.getKey(),
+              (GetOrLeaseResponse) Transport.await(call.getValue()),
+              missing,
+              stale)) {
             pending.add(call.getKey());
           }
         } catch (CallException | LoadException failed) {
@@ -103,7 +115,8 @@ final class ReadThrough<T, E extends Exception> {
     }
     if (answer.hasFailure() && !answer.getFound()) {
       var failure = answer.getFailure();
-      throw new LoadException(key, failure.getMessage(), Durations.fromWire(failure.getRetryAfter()));
+      throw new LoadException(
+          key, failure.getMessage(), Durations.fromWire(failure.getRetryAfter()));
     }
     return answer.getFound();
   }
@@ -112,7 +125,8 @@ final class ReadThrough<T, E extends Exception> {
     try (leases) {
       loadAndFill(leases);
     } catch (Exception failure) {
-      Transport.LOGGER.log(System.Logger.Level.WARNING, "a refresh failed, so the stale value stands", failure);
+      Transport.LOGGER.log(
+          System.Logger.Level.WARNING, "a refresh failed, so the stale value stands", failure);
     }
   }
 
@@ -122,7 +136,8 @@ final class ReadThrough<T, E extends Exception> {
     try {
       returned = load.run(List.copyOf(leases.tokens.keySet()));
     } catch (Exception failure) {
-      boolean cancelled = failure instanceof InterruptedException || failure instanceof CancellationException;
+      boolean cancelled =
+          failure instanceof InterruptedException || failure instanceof CancellationException;
       if (!cancelled && !Thread.currentThread().isInterrupted()) {
         leases.fail(failure);
       }

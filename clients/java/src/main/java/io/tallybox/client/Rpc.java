@@ -48,7 +48,8 @@ record Rpc(
 
   @SuppressWarnings("unchecked") // Every request and response is a Message.
   private static Rpc describe(MethodDescriptor<?, ?> method) {
-    var schema = ((ProtoMethodDescriptorSupplier) method.getSchemaDescriptor()).getMethodDescriptor();
+    var schema =
+        ((ProtoMethodDescriptorSupplier) method.getSchemaDescriptor()).getMethodDescriptor();
     Descriptor request = schema.getInputType();
     return new Rpc(
         (MethodDescriptor<Message, Message>) method,
@@ -62,14 +63,18 @@ record Rpc(
   }
 
   private static FieldDescriptor caseFor(Descriptor cases, Descriptor type) {
-    return cases.getFields().stream().filter(field -> field.getMessageType() == type).findAny().orElse(null);
+    return cases.getFields().stream()
+        .filter(field -> field.getMessageType() == type)
+        .findAny()
+        .orElse(null);
   }
 
   /** An operation never waits, and a large one would hold up the others. */
   boolean fitsBatch(Message request) {
     boolean waits =
         waitTime != null
-            && !(request.hasField(waitTime) && request.getField(waitTime).equals(Duration.getDefaultInstance()));
+            && !(request.hasField(waitTime)
+                && request.getField(waitTime).equals(Duration.getDefaultInstance()));
     return operationCase != null && !waits && request.getSerializedSize() <= MAX_OPERATION_SIZE;
   }
 }

@@ -24,6 +24,10 @@ public final class Rules {
   }
 
   private static Rule rule(Algorithm algorithm, long limit, Duration period) {
-    return Rule.newBuilder().setAlgorithm(algorithm).setLimit(limit).setPeriod(Durations.toWire(period)).build();
+    return Rule.newBuilder()
+        .setAlgorithm(algorithm)
+        .setLimit(limit)
+        .setPeriod(Durations.toWire(period))
+        .build();
   }
 }

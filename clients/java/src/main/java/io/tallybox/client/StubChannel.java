@@ -27,7 +27,9 @@ final class StubChannel extends Channel {
 
   @Override
   public <Q, R> ClientCall<Q, R> newCall(MethodDescriptor<Q, R> method, CallOptions options) {
-    boolean ours = method.getType() == MethodDescriptor.MethodType.UNARY && method.getFullMethodName().startsWith("tallybox.");
+    boolean ours =
+        method.getType() == MethodDescriptor.MethodType.UNARY
+            && method.getFullMethodName().startsWith("tallybox.");
     return ours ? new UnaryCall<>(options) : transport.connection.channel.newCall(method, options);
   }
 
@@ -39,7 +41,8 @@ final class StubChannel extends Channel {
     private Message request;
 
     UnaryCall(CallOptions options) {
-      Deadline own = Objects.requireNonNullElse(options.getDeadline(), Transport.after(transport.timeout));
+      Deadline own =
+          Objects.requireNonNullElse(options.getDeadline(), Transport.after(transport.timeout));
       Deadline inherited = Context.current().getDeadline();
       this.deadline = inherited == null ? own : own.minimum(inherited);
       this.options = options;
@@ -55,7 +58,8 @@ final class StubChannel extends Channel {
               listener.onHeaders(new Metadata());
               listener.onMessage((R) response);
             }
-            Status failed = thrown instanceof CallException failure ? failure.getStatus() : Status.CANCELLED;
+            Status failed =
+                thrown instanceof CallException failure ? failure.getStatus() : Status.CANCELLED;
             listener.onClose(thrown == null ? Status.OK : failed.withCause(thrown), new Metadata());
           },
           Objects.requireNonNullElse(options.getExecutor(), transport.workers));
@@ -71,7 +75,10 @@ final class StubChannel extends Channel {
 
     @Override
     public void halfClose() {
-      boolean plain = options.getCredentials() == null && options.getCompressor() == null && !options.isWaitForReady();
+      boolean plain =
+          options.getCredentials() == null
+              && options.getCompressor() == null
+              && !options.isWaitForReady();
       var call = transport.start(request, deadline, plain ? CallOptions.DEFAULT : options, headers);
       call.whenComplete(
           (response, thrown) -> {

@@ -47,7 +47,9 @@ public final class Tallybox implements AutoCloseable {
 
   /** Reads a value as text. {@code cache(byte[].class)} reads any value. */
   public Optional<String> get(String key) {
-    var reply = transport.call(GetRequest.newBuilder().setKey(key).setAsText(true).build(), GetResponse.class);
+    var reply =
+        transport.call(
+            GetRequest.newBuilder().setKey(key).setAsText(true).build(), GetResponse.class);
     return reply.getFound() ? Optional.of(reply.getText()) : Optional.empty();
   }
 
@@ -63,7 +65,9 @@ public final class Tallybox implements AutoCloseable {
 
   /** Removes keys of any type, and returns how many there were. */
   public long delete(String... keys) {
-    return transport.call(DelRequest.newBuilder().addAllKeys(List.of(keys)).build(), DelResponse.class).getDeleted();
+    return transport
+        .call(DelRequest.newBuilder().addAllKeys(List.of(keys)).build(), DelResponse.class)
+        .getDeleted();
   }
 
   /** Gives a key a new TTL, which may be {@link #NO_EXPIRY}, and tells whether the key exists. */
@@ -113,7 +117,8 @@ public final class Tallybox implements AutoCloseable {
 
   /** Limits subjects by {@link Rules}, which must all allow a charge. */
   public Limiter limiter(Rule... rules) {
-    return new Limiter(transport, RateLimitRequest.newBuilder().addAllRules(List.of(rules)).build());
+    return new Limiter(
+        transport, RateLimitRequest.newBuilder().addAllRules(List.of(rules)).build());
   }
 
   /** Limits subjects by a policy in the server's settings. */

@@ -63,10 +63,12 @@ final class Transport {
   CompletableFuture<Message> start(Message request, Duration timeout) {
     Deadline inherited = Context.current().getDeadline();
     Deadline own = after(timeout);
-    return start(request, inherited == null ? own : own.minimum(inherited), CallOptions.DEFAULT, null);
+    return start(
+        request, inherited == null ? own : own.minimum(inherited), CallOptions.DEFAULT, null);
   }
 
-  CompletableFuture<Message> start(Message request, Deadline deadline, CallOptions options, Metadata headers) {
+  CompletableFuture<Message> start(
+      Message request, Deadline deadline, CallOptions options, Metadata headers) {
     Rpc rpc = Rpc.of(request);
     boolean ownId = rpc.requestId() != null && request.getField(rpc.requestId()).equals("");
     if (ownId) {
@@ -78,7 +80,14 @@ final class Transport {
               .build();
     }
     boolean sampled = Span.current().getSpanContext().isSampled();
-    Call call = new Call(request, ownId, deadline, options, sampled && headers == null ? new Metadata() : headers, this::resend);
+    Call call =
+        new Call(
+            request,
+            ownId,
+            deadline,
+            options,
+            sampled && headers == null ? new Metadata() : headers,
+            this::resend);
     if (sampled) {
       trace(call);
     }
@@ -86,13 +95,18 @@ final class Transport {
     return call;
   }
 
-  /** Makes calls that tidy up, which no deadline of the caller's cuts short. Failures are logged. */
-  CompletableFuture<Void> tidy(String failureMeans, List<? extends Message> requests, Duration timeout) {
-    var calls = requests.stream().map(request -> start(request, after(timeout), CallOptions.DEFAULT, null));
+  /**
+   * Makes calls that tidy up, which no deadline of the caller's cuts short. Failures are logged.
+   */
+  CompletableFuture<Void> tidy(
+      String failureMeans, List<? extends Message> requests, Duration timeout) {
+    var calls =
+        requests.stream().map(request -> start(request, after(timeout), CallOptions.DEFAULT, null));
     return CompletableFuture.allOf(calls.toArray(CompletableFuture<?>[]::new))
         .exceptionally(
             failure -> {
-              LOGGER.log(System.Logger.Level.WARNING, "{0}: {1}", failureMeans, failure.getMessage());
+              LOGGER.log(
+                  System.Logger.Level.WARNING, "{0}: {1}", failureMeans, failure.getMessage());
               return null;
             });
   }
@@ -121,13 +135,19 @@ final class Transport {
   private void trace(Call call) {
     String name = call.rpc.method().getFullMethodName();
     Span span =
-        tracer.get().spanBuilder(name).setSpanKind(SpanKind.CLIENT)
-            .setAttribute("rpc.system.name", "grpc").setAttribute("rpc.method", name).startSpan();
+        tracer
+            .get()
+            .spanBuilder(name)
+            .setSpanKind(SpanKind.CLIENT)
+            .setAttribute("rpc.system.name", "grpc")
+            .setAttribute("rpc.method", name)
+            .startSpan();
     W3CTraceContextPropagator.getInstance()
         .inject(
             io.opentelemetry.context.Context.current().with(span),
             call.headers,
-            (headers, key, value) -> headers.put(Metadata.Key.of(key, Metadata.ASCII_STRING_MARSHALLER), value));
+            (headers, key, value) ->
+                headers.put(Metadata.Key.of(key, Metadata.ASCII_STRING_MARSHALLER), value));
     call.whenComplete(
         (response, thrown) -> {
           if (thrown != null) {

@@ -9,6 +9,9 @@ import io.opentelemetry.api.trace.SpanContext;
 import io.opentelemetry.api.trace.TraceFlags;
 import io.opentelemetry.api.trace.TraceState;
 import io.opentelemetry.sdk.OpenTelemetrySdk;
+import io.opentelemetry.sdk.trace.SdkTracerProvider;
+import io.opentelemetry.sdk.trace.export.SimpleSpanProcessor;
+import io.opentelemetry.sdk.trace.export.SpanExporter;
 import io.tallybox.client.Cache;
 import io.tallybox.client.CallException;
 import io.tallybox.client.Charge;
@@ -44,7 +47,15 @@ public final class Driver extends Thread {
   private static final PrintStream OUT = new PrintStream(System.out, true, UTF_8);
   private static final Map<Integer, Driver> COMMANDS = new ConcurrentHashMap<>();
   private static final Map<String, Class<?>> TYPES =
-      Map.of("text", String.class, "bytes", byte[].class, "integer", Long.class, "record", Player.class);
+      Map.of(
+          "text",
+          String.class,
+          "bytes",
+          byte[].class,
+          "integer",
+          Long.class,
+          "record",
+          Player.class);
   private static final Map<String, String> FAILURES =
       Map.of(
           "InterruptedException", "CANCELLED",
@@ -66,7 +77,10 @@ public final class Driver extends Thread {
   }
 
   public static void main(String[] arguments) throws IOException {
-    OpenTelemetrySdk.builder().buildAndRegisterGlobal();
+    var discarded = SimpleSpanProcessor.create(SpanExporter.composite());
+    OpenTelemetrySdk.builder()
+        .setTracerProvider(SdkTracerProvider.builder().addSpanProcessor(discarded).build())
+        .buildAndRegisterGlobal();
     var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
     for (String line; (line = input.readLine()) != null; ) {
       JsonNode commands = JSON.readTree(line);
@@ -84,7 +98,10 @@ public final class Driver extends Thread {
   public void run() {
     if (command.has("parent")) {
       String[] parent = text("parent").split("-");
-      Span.wrap(SpanContext.createFromRemoteParent(parent[1], parent[2], TraceFlags.getSampled(), TraceState.getDefault())).makeCurrent();
+      Span.wrap(
+              SpanContext.createFromRemoteParent(
+                  parent[1], parent[2], TraceFlags.getSampled(), TraceState.getDefault()))
+          .makeCurrent();
     }
     together.arriveAndAwaitAdvance();
     try {
@@ -108,7 +125,11 @@ public final class Driver extends Thread {
       case "set_many" -> cache(String.class).setMany(values(command));
       case "lock" -> {
         var lock = client.lock(key).withLimit(command.path("limit").asInt(1));
-        lock = with(with(lock, "ttl", (one, ttl) -> one.withTtl(ttl)), "wait", (one, wait) -> one.withWait(wait));
+        lock =
+            with(
+                with(lock, "ttl", (one, ttl) -> one.withTtl(ttl)),
+                "wait",
+                (one, wait) -> one.withWait(wait));
         lock.run(this::pause);
       }
       default -> {
@@ -120,15 +141,30 @@ public final class Driver extends Thread {
 
   private Object query(String key) throws Exception {
     return switch (text("do")) {
-      case "get" -> (command.has("type") ? cache(TYPES.get(text("type"))).get(key) : client.get(key)).orElse(null);
+      case "get" ->
+          (command.has("type") ? cache(TYPES.get(text("type"))).get(key) : client.get(key))
+              .orElse(null);
       case "get_many" -> cache(String.class).getMany(List.of(texts("keys")));
       case "delete" -> client.delete(texts("keys"));
       case "expire" -> client.expire(key, time("ttl"));
-      case "ttl" -> client.ttl(key).map(ttl -> ttl.equals(Tallybox.NO_EXPIRY) ? "forever" : (Object) ttl.toMillis()).orElse(null);
-      case "incr" -> command.has("timeout")
-          ? client.rpc().withDeadlineAfter(time("timeout").toMillis(), TimeUnit.MILLISECONDS).incr(IncrRequest.newBuilder().setKey(key).build()).getValue()
-          : client.incr(key, command.path("by").asLong(1), Tallybox.NO_EXPIRY);
-      case "zincr_by" -> client.rpc().zIncrBy(ZIncrByRequest.newBuilder().setKey(key).setMember("ada").build()).getScore();
+      case "ttl" ->
+          client
+              .ttl(key)
+              .map(ttl -> ttl.equals(Tallybox.NO_EXPIRY) ? "forever" : (Object) ttl.toMillis())
+              .orElse(null);
+      case "incr" ->
+          command.has("timeout")
+              ? client
+                  .rpc()
+                  .withDeadlineAfter(time("timeout").toMillis(), TimeUnit.MILLISECONDS)
+                  .incr(IncrRequest.newBuilder().setKey(key).build())
+                  .getValue()
+              : client.incr(key, command.path("by").asLong(1), Tallybox.NO_EXPIRY);
+      case "zincr_by" ->
+          client
+              .rpc()
+              .zIncrBy(ZIncrByRequest.newBuilder().setKey(key).setMember("ada").build())
+              .getScore();
       case "invalidate" -> client.invalidateTags(texts("tags"));
       case "limit", "reserve" -> limit(key);
       case "load" -> cache(String.class).getOrLoad(key, one -> pause(List.of(one)).get(one));
@@ -141,9 +177,12 @@ public final class Driver extends Thread {
     if (client != null) {
       client.close();
     }
-    var builder = Tallybox.builder(text("address")).namespace(text("namespace")).timeout(time("timeout"));
+    var builder =
+        Tallybox.builder(text("address")).namespace(text("namespace")).timeout(time("timeout"));
     if (command.has("ca")) {
-      builder.token(text("token")).tls(TlsChannelCredentials.newBuilder().trustManager(new File(text("ca"))).build());
+      builder
+          .token(text("token"))
+          .tls(TlsChannelCredentials.newBuilder().trustManager(new File(text("ca"))).build());
     }
     client = builder.build();
   }
@@ -154,7 +193,9 @@ public final class Driver extends Thread {
             ? client.limiter(text("policy"))
             : client.limiter(Rules.fixedWindow(command.get("limit").asLong(), Duration.ofHours(1)));
     String fallback = command.path("fallback").asString("throw").toUpperCase(Locale.ROOT);
-    limiter = with(limiter, "timeout", Limiter::withTimeout).withFallback(Limiter.Fallback.valueOf(fallback));
+    limiter =
+        with(limiter, "timeout", Limiter::withTimeout)
+            .withFallback(Limiter.Fallback.valueOf(fallback));
     Charge[] charge = {Charge.cost(command.path("cost").asLong(1)), Charge.subkey(text("subkey"))};
     if (command.has("settle")) {
       var reservation = limiter.reserve(key, charge);
@@ -163,7 +204,8 @@ public final class Driver extends Thread {
     }
     var decision = command.has("peek") ? limiter.peek(key, charge) : limiter.allow(key, charge);
     Map<String, Object> result = new HashMap<>(Map.of("allowed", decision.allowed()));
-    result.put("remaining", decision.rules().isEmpty() ? null : decision.rules().get(0).remaining());
+    result.put(
+        "remaining", decision.rules().isEmpty() ? null : decision.rules().get(0).remaining());
     return result;
   }
 
@@ -192,7 +234,8 @@ public final class Driver extends Thread {
   }
 
   private void say(String what, Object value) {
-    OUT.println(JSON.createObjectNode().set("id", command.get("id")).set(what, JSON.valueToTree(value)));
+    OUT.println(
+        JSON.createObjectNode().set("id", command.get("id")).set(what, JSON.valueToTree(value)));
   }
 
   private String text(String field) {
@@ -200,14 +243,20 @@ public final class Driver extends Thread {
   }
 
   private String[] texts(String field) {
-    return command.has(field) ? JSON.treeToValue(command.get(field), String[].class) : new String[0];
+    return command.has(field)
+        ? JSON.treeToValue(command.get(field), String[].class)
+        : new String[0];
   }
 
   private Duration time(String field) {
-    return text(field).equals("forever") ? Tallybox.NO_EXPIRY : Duration.ofMillis(command.get(field).asLong());
+    return text(field).equals("forever")
+        ? Tallybox.NO_EXPIRY
+        : Duration.ofMillis(command.get(field).asLong());
   }
 
   private static Map<String, String> values(JsonNode holder) {
-    return holder.has("values") ? JSON.treeToValue(holder.get("values"), new TypeReference<Map<String, String>>() {}) : Map.of();
+    return holder.has("values")
+        ? JSON.treeToValue(holder.get("values"), new TypeReference<Map<String, String>>() {})
+        : Map.of();
   }
 }
