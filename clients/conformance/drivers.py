@@ -19,20 +19,7 @@ COMMANDS = {
     "rust": [TARGET / "debug/examples/conformance"],
 }
 # The features that a scenario can need, by the clients that do not have them.
-LACKS = {
-    "rust": {
-        "fallback",
-        "load many",
-        "shared failure",
-        "renewal",
-        "background refresh",
-        "tags",
-        "locks",
-        "reserve",
-        "pushback",
-        "id ttl",
-    },
-}
+LACKS = {"rust": {"background refresh", "absent keys", "pushback"}}
 
 
 class Driver:

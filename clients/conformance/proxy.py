@@ -4,7 +4,8 @@ import socket
 import threading
 from contextlib import suppress
 
-PREFACE_SIZE, FRAME_HEADER_SIZE, HEADERS = 24, 9, 1
+PREFACE_SIZE, FRAME_HEADER_SIZE = 24, 9
+DATA, HEADERS = 0, 1
 
 
 class Proxy:
@@ -38,23 +39,25 @@ class Proxy:
                 threading.Thread(target=relay, args=(server, client, 0, self.on_answer), daemon=True).start()
                 relay(client, server, PREFACE_SIZE, self.on_request)
 
-    def on_request(self):
-        self.rpcs += 1
+    def on_request(self, frame_type):
+        self.rpcs += frame_type == HEADERS
 
-    def on_answer(self):
+    def on_answer(self, frame_type):
+        # A stream's HEADERS come before any of its answers.
+        if frame_type != DATA:
+            return
         self.passing.wait()
         if self.lose_next_answer:
             self.lose_next_answer = False
             raise ConnectionAbortedError
 
 
-def relay(source, sink, preface_size, on_headers):
+def relay(source, sink, preface_size, on_frame):
     with suppress(OSError), source.makefile("rb") as frames:
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sink.sendall(frames.read(preface_size))
         while len(header := frames.read(FRAME_HEADER_SIZE)) == FRAME_HEADER_SIZE:
-            if header[3] == HEADERS:
-                on_headers()
+            on_frame(header[3])
             sink.sendall(header + frames.read(int.from_bytes(header[:3])))
     cut(source, sink)
 

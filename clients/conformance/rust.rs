@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, io::stdin, time::Duration};
 
+use anyhow::Context;
+use futures_util::TryFutureExt;
 use opentelemetry::{context::FutureExt, global, propagation::TextMapPropagator};
 use opentelemetry_sdk::{propagation::TraceContextPropagator, trace::SdkTracerProvider};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -29,7 +31,14 @@ struct Command {
     by: Option<i64>,
     cost: Option<u64>,
     limit: u64,
+    settle: Option<u64>,
     peek: bool,
+    policy: String,
+    subkey: String,
+    fallback: String,
+    tags: Vec<String>,
+    error: bool,
+    failure_ttl: Value,
     ttl: Value,
     timeout: Value,
     wait: Value,
@@ -55,6 +64,7 @@ fn say(id: u64, what: &str, value: impl Serialize) {
 
 fn name_of(error: &Error) -> String {
     match error.reason() {
+        _ if error.next_load_in().is_some() => "LOAD_FAILED".to_owned(),
         ErrorReason::Unspecified => format!("{:?}", error.code()).to_uppercase(),
         reason => reason.as_str_name().replace("ERROR_REASON_", ""),
     }
@@ -99,7 +109,7 @@ async fn load(
     client: &Client,
     command: &Command,
     resume: oneshot::Receiver<Command>,
-) -> anyhow::Result<String> {
+) -> anyhow::Result<Value> {
     let mut cache = client
         .cache::<String>()
         .wait(time(&command.wait).unwrap_or(PATIENCE))
@@ -107,13 +117,77 @@ async fn load(
     if let Some(ttl_left) = time(&command.refresh_before) {
         cache = cache.refresh_before(ttl_left);
     }
-    let loader = || async {
-        say(command.id, "running", [&command.key]);
-        Ok(resume.await?.values[&command.key].clone())
+    if !command.tags.is_empty() {
+        cache = cache.tags(&command.tags);
+    }
+    let cache = cache.share_failures(time(&command.failure_ttl).unwrap_or(PATIENCE));
+    let mut resume = Some(resume);
+    let mut loader = |keys: Vec<String>| {
+        let resume = resume.take();
+        async move {
+            say(command.id, "running", &keys);
+            let resume = resume.context("the loader ran twice")?.await?;
+            anyhow::ensure!(!resume.error, "LOADER");
+            Ok(keys
+                .iter()
+                .map(|key| resume.values[key].clone())
+                .collect::<Vec<_>>())
+        }
     };
-    cache
-        .get_or_load(&command.key, time(&command.ttl), loader)
-        .await
+    let (key, ttl) = (&command.key, time(&command.ttl));
+    if command.r#do == "load" {
+        let load_one = || loader(vec![key.clone()]).map_ok(|values| values.concat());
+        return Ok(json!(cache.get_or_load(key, ttl, load_one).await?));
+    }
+    let values = cache.get_many_or_load(&command.keys, ttl, loader).await?;
+    Ok(command.keys.iter().zip(values).collect())
+}
+
+async fn limit(client: &Client, command: &Command) -> anyhow::Result<Value> {
+    let request = |cost| {
+        let rule = Rule::fixed_window(command.limit, Duration::from_hours(1));
+        let call = match command.policy.as_str() {
+            "" => client.rate_limit(&command.key, [rule]),
+            policy => client.rate_limit_by_policy(&command.key, policy),
+        };
+        let call = call.subkey(&command.subkey).cost(cost);
+        call.timeout(time(&command.timeout).unwrap_or(PATIENCE))
+    };
+    let call = request(command.cost.unwrap_or(1));
+    if let Some(cost) = command.settle {
+        let decision = call.reserve().await?;
+        let settled = match decision.reservation {
+            Some(reservation) => request(cost).settle(reservation).await?.allowed,
+            None => false,
+        };
+        return Ok(json!({ "allowed": decision.allowed, "settled": settled }));
+    }
+    let decision = match command.fallback.as_str() {
+        "allow" => call.allow_in_outage(),
+        "deny" => call.deny_in_outage(),
+        _ if command.peek => call.peek(),
+        _ => call,
+    }
+    .await?;
+    let remaining = decision.rules.first().map(|rule| rule.remaining);
+    Ok(json!({ "allowed": decision.allowed, "remaining": remaining }))
+}
+
+async fn hold(
+    client: &Client,
+    command: &Command,
+    resume: oneshot::Receiver<Command>,
+) -> anyhow::Result<Value> {
+    let lock = client
+        .lock(&command.key)
+        .limit(command.limit.max(1).try_into()?)
+        .ttl(time(&command.ttl).unwrap_or(PATIENCE))
+        .wait(time(&command.wait).unwrap_or_default());
+    let lock = lock.await?.context("LOCK_BUSY")?;
+    say(command.id, "running", lock.fence());
+    lock.while_held(resume).await.context("LOCK_LOST")??;
+    lock.release().await?;
+    Ok(Value::Null)
 }
 
 async fn perform(
@@ -156,14 +230,10 @@ async fn perform(
             json!(call.timeout(timeout).await?)
         }
         ("zincr_by", _) => json!(client.zincr_by(key, "ada", 1.0).await?),
-        ("limit", _) => {
-            let rule = Rule::fixed_window(command.limit, Duration::from_hours(1));
-            let call = client.rate_limit(key, [rule]);
-            let call = call.cost(command.cost.unwrap_or(1));
-            let decision = if command.peek { call.peek() } else { call }.await?;
-            json!({ "allowed": decision.allowed, "remaining": decision.rules[0].remaining })
-        }
-        ("load", _) => json!(load(client, command, resume).await?),
+        ("invalidate", _) => json!(client.invalidate_tags(&command.tags).await?),
+        ("limit" | "reserve", _) => limit(client, command).await?,
+        ("load" | "load_many", _) => load(client, command, resume).await?,
+        ("lock", _) => hold(client, command, resume).await?,
         _ => anyhow::bail!("unknown command"),
     })
 }

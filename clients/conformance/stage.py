@@ -86,7 +86,7 @@ class Stage:
     def check_helper_keys_expire(self, besides, within):
         helpers = set(self.redis.keys()) - {f"{NAMESPACE}:{besides}".encode()}
         ttls = [self.redis.pttl(key) for key in helpers]
-        assert ttls and all(0 < ttl <= within for ttl in ttls)
+        assert ttls and all(0 < ttl <= within for ttl in ttls), (helpers, ttls)
 
     def check_traced_to_redis(self, parent):
         """The server's span must hang from a span of the client's, not from the caller's own."""

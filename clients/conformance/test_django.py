@@ -18,7 +18,6 @@ def visits(request):
     return HttpResponse(request.session["visits"])
 
 
-urlpatterns = [path("page", cache_page(600)(lambda _: HttpResponse(uuid.uuid4()))), path("visits", visits)]
 settings.configure(
     ALLOWED_HOSTS=["testserver"],
     MIDDLEWARE=["django.contrib.sessions.middleware.SessionMiddleware"],
@@ -27,6 +26,7 @@ settings.configure(
     SESSION_ENGINE="django.contrib.sessions.backends.cache",
 )
 django.setup()
+urlpatterns = [path("page", cache_page(600)(lambda _: HttpResponse(uuid.uuid4()))), path("visits", visits)]
 
 
 @pytest.fixture(autouse=True)

@@ -62,6 +62,7 @@ def test_go(source, address, project, tmp_path):
     variables = {}
     if source == "checkout":
         project("bash", "-ec", page.blocks("sh")[0].replace("/path/to/tallybox", str(ROOT)))
+        project("go", "mod", "tidy")
     else:
         variables = {
             "GOPRIVATE": "github.com/tallybox",
@@ -107,11 +108,20 @@ def test_typescript(address, project):
 
 def test_java(address, project):
     page = Page("java", address)
-    (project.path / "Main.java").write_text(page.program_with_main("java", "", "  }\n}\n"))
+    program = page.program_with_main("java", "", "  }\n}\n")
+    # On a loaded machine, a new JVM can take the whole default timeout to make its first connection.
+    (project.path / "Main.java").write_text(
+        program.replace(".namespace(", ".timeout(Duration.ofMinutes(1)).namespace(")
+    )
     (project.path / "pom.xml").write_text(
         "<project><modelVersion>4.0.0</modelVersion><groupId>newcomer</groupId><artifactId>newcomer</artifactId>"
         f"<version>0</version><dependencies>{page.blocks('xml')[0]}</dependencies></project>"
     )
-    project("mvn", "--batch-mode", "dependency:3.11.0:build-classpath", "-Dmdep.outputFile=classpath")
+    project(
+        "mvn",
+        "--batch-mode",
+        "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:build-classpath",
+        "-Dmdep.outputFile=classpath",
+    )
 
     assert project("java", "-cp", (project.path / "classpath").read_text(), "Main.java") == page.output

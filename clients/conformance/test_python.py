@@ -12,32 +12,37 @@ from drivers import CLIENTS
 from support import run
 from tallybox import v1
 
-FORKS = """
+FORK = """
 import asyncio, os, sys, tallybox
 
-client = tallybox.Client(sys.argv[1], timeout=30)
-async_client = tallybox.AsyncClient(sys.argv[1], timeout=30)
-if sys.argv[2] == "blocking":
-    count = lambda: client.incr("n")
-else:
-    count = lambda: asyncio.run(async_client.incr("n"))
+blocking, awaiting = tallybox.Client(sys.argv[1], timeout=30), tallybox.AsyncClient(sys.argv[1], timeout=30)
+count = {"blocking": lambda: blocking.incr("n"), "asyncio": lambda: asyncio.run(awaiting.incr("n"))}
+before, after = count[sys.argv[2]], count[sys.argv[3]]
 
-count()
-children = []
+before()
 for _ in range(3):
     if not (child := os.fork()):
-        count()
-        count()
+        try:
+            after()
+        except RuntimeError as error:
+            print(error, flush=True)
         os._exit(0)
-    children.append(child)
-assert [os.waitpid(child, 0)[1] for child in children] == [0, 0, 0]
-print(count())
+    assert os.waitpid(child, 0)[1] == 0
+print(after())
 """
 
 
-@pytest.mark.parametrize("kind", ["blocking", "asyncio"])
-def test_a_client_that_was_in_use_works_on_both_sides_of_a_fork_with_ids_of_its_own(kind, address):
-    assert run(sys.executable, "-c", FORKS, address, kind, PYTHONPATH=CLIENTS / "python/src").stdout == b"8\n"
+def count_around_forks(address, before, after):
+    return run(sys.executable, "-c", FORK, address, before, after, PYTHONPATH=CLIENTS / "python/src").stdout.decode()
+
+
+@pytest.mark.parametrize("after", ["blocking", "asyncio"])
+def test_a_client_works_on_both_sides_of_a_fork_with_ids_of_its_own(after, address):
+    assert count_around_forks(address, "blocking", after) == "5\n"
+
+
+def test_an_async_client_that_was_in_use_before_a_fork_says_so_instead_of_hanging(address):
+    assert count_around_forks(address, "asyncio", "asyncio").count("before this process was forked") == 3
 
 
 def test_cancelling_the_first_call_of_a_turn_leaves_the_others_alone(address):

@@ -70,7 +70,7 @@ func errorOf(err error, trailer metadata.MD, sent bool) *Error {
 	switch e.Code {
 	case codes.DeadlineExceeded:
 		e.Reason = ErrDeadlineExceeded
-	case codes.Unavailable, codes.Internal, codes.Canceled:
+	case codes.Unavailable, codes.Internal, codes.Canceled, codes.Unknown:
 		if e.Reason == "" && sent {
 			e.Code, e.lost = codes.Unavailable, true
 		}

@@ -6,7 +6,6 @@
     - {do: limit, key: ada, limit: 5, gives: {allowed: true, remaining: 1}}
 
 - name: a reservation is settled at its true cost, and a denied one has nothing to settle
-  needs: [reserve]
   steps:
     - {do: reserve, key: ada, limit: 100, cost: 60, settle: 10, gives: {allowed: true, settled: true}}
     - {do: reserve, key: ada, limit: 100, cost: 60, settle: 0, gives: {allowed: true, settled: true}}
@@ -14,7 +13,6 @@
     - {do: limit, key: ada, limit: 100, peek: true, gives: {allowed: true, remaining: 90}}
 
 - name: a policy counts each subkey
-  needs: [reserve]
   server: with policies
   steps:
     - {do: limit, key: acme, policy: free, subkey: ada, gives: {allowed: true, remaining: 1}}
@@ -23,7 +21,6 @@
     - {do: limit, key: acme, policy: gold, fails: UNKNOWN_POLICY}
 
 - name: the caller chooses the decision for when there is no answer
-  needs: [fallback]
   steps:
     - {do: limit, key: "", limit: 5, fallback: allow, fails: INVALID_FIELD}
     - {stage: hold_answers}

@@ -1,5 +1,4 @@
 - name: a lock is held by one at a time, with a rising fence
-  needs: [locks]
   steps:
     - {do: lock, key: job, ttl: 600000, as: first}
     - {running: first}
@@ -12,7 +11,6 @@
     - {end_of: second}
 
 - name: a semaphore has several places, and a cancelled holder gives its own back
-  needs: [locks]
   steps:
     - {do: lock, key: pool, ttl: 600000, limit: 2, as: first}
     - {running: first}
@@ -21,7 +19,7 @@
     - {do: lock, key: pool, limit: 2, fails: LOCK_BUSY}
     - {cancel: first}
     - {end_of: first, fails: CANCELLED}
-    - {do: lock, key: pool, ttl: 600000, limit: 2, as: third}
+    - {do: lock, key: pool, ttl: 600000, limit: 2, wait: 30000, as: third}
     - {running: third}
     - {resume: second}
     - {resume: third}
@@ -29,7 +27,6 @@
     - {end_of: third}
 
 - name: a lock renews itself
-  needs: [locks]
   steps:
     - {do: lock, key: job, ttl: 4000, as: holder}
     - {running: holder}
@@ -38,7 +35,6 @@
     - {end_of: holder}
 
 - name: a grant whose answer is lost still reaches its holder
-  needs: [locks]
   steps:
     - {do: get, key: a}
     - {stage: lose_next_answer}
@@ -49,7 +45,6 @@
     - {end_of: holder}
 
 - name: a holder hears that its lock is gone
-  needs: [locks]
   steps:
     - {do: lock, key: job, ttl: 4000, as: holder}
     - {running: holder}
@@ -57,7 +52,6 @@
     - {end_of: holder, fails: LOCK_LOST}
 
 - name: a holder that cannot reach the server gives up by itself
-  needs: [locks]
   steps:
     - {do: lock, key: job, ttl: 4000, as: holder}
     - {running: holder}

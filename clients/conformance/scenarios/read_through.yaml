@@ -24,7 +24,6 @@
     - {end_of: second, gives: second}
 
 - name: a loader's failure is shared, even with a long message
-  needs: [shared failure]
   steps:
     - {do: load, key: a, failure_ttl: 600000, as: loader}
     - {running: loader, keys: [a]}
@@ -35,7 +34,6 @@
     - {do: load, key: a, fails: LOAD_FAILED}
 
 - name: a slow loader keeps its lease
-  needs: [renewal]
   steps:
     - {do: load, key: a, lease_ttl: 4000, as: slow}
     - {running: slow, keys: [a]}
@@ -82,25 +80,31 @@
     - {do: get, key: a, gives: fresh, eventually: true}
 
 - name: a caller of many keys loads its own before it waits for others
-  needs: [load many]
   steps:
     - {do: set, key: hit, value: cached}
     - {do: load_many, keys: [a, b], as: first}
     - {running: first, keys: [a, b]}
-    - {do: load_many, keys: [hit, b, c, c, none, a], as: second}
-    - {running: second, keys: [c, none]}
-    - {resume: second, values: {c: "3", unasked: x}}
+    - {do: load_many, keys: [hit, b, c, a], as: second}
+    - {running: second, keys: [c]}
+    - {resume: second, values: {c: "3"}}
     - {do: get, key: c, gives: "3", eventually: true}
     - {resume: first, values: {a: "1", b: "2"}}
     - {end_of: first, gives: {a: "1", b: "2"}}
     - {end_of: second, gives: {hit: cached, a: "1", b: "2", c: "3"}}
-    - {do: load, key: none, as: third}
-    - {running: third, keys: [none]}
-    - {cancel: third}
-    - {end_of: third, fails: CANCELLED}
+
+- name: a key that the loader leaves out is left out, and free to load
+  needs: [absent keys]
+  steps:
+    - {do: load_many, keys: [a, a, none], lease_ttl: 600000, as: first}
+    - {running: first, keys: [a, none]}
+    - {resume: first, values: {a: "1", unasked: x}}
+    - {end_of: first, gives: {a: "1"}}
+    - {do: load, key: none, as: second}
+    - {running: second, keys: [none]}
+    - {cancel: second}
+    - {end_of: second, fails: CANCELLED}
 
 - name: invalidating a tag removes its entries
-  needs: [tags]
   steps:
     - {do: load_many, keys: [a, b], ttl: 600000, tags: [shop], as: loader}
     - {running: loader, keys: [a, b]}

@@ -34,7 +34,6 @@
     - {do: delete, keys: [a], fails: OUTCOME_UNKNOWN}
 
 - name: an id that the client made up is kept only while it can retry
-  needs: [id ttl]
   client: {timeout: 30000}
   steps:
     - {do: incr, key: n, gives: 1}

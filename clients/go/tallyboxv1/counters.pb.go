@@ -142,7 +142,7 @@ type IncrRequest struct {
 	// Given, in the same step, to a counter that has no TTL. It never changes one that it has.
 	Ttl *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-	// A longer time counts as `request_id_retention`.
+	// It is kept no longer than that setting, and for at least three times `redis_timeout`.
 	RequestIdTtl  *durationpb.Duration `protobuf:"bytes,7,opt,name=request_id_ttl,json=requestIdTtl,proto3" json:"request_id_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -306,7 +306,7 @@ type IncrFixedWindowRequest struct {
 	// arguments is refused. Failures are not remembered. At most `max_key_size` bytes.
 	RequestId string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-	// A longer time counts as `request_id_retention`.
+	// It is kept no longer than that setting, and for at least three times `redis_timeout`.
 	RequestIdTtl  *durationpb.Duration `protobuf:"bytes,5,opt,name=request_id_ttl,json=requestIdTtl,proto3" json:"request_id_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

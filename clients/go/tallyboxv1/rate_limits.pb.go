@@ -242,7 +242,7 @@ type RateLimitRequest struct {
 	// With RESERVE, how long it can be settled: at most a day. Unset means 10 minutes.
 	SettleWithin *durationpb.Duration `protobuf:"bytes,10,opt,name=settle_within,json=settleWithin,proto3" json:"settle_within,omitempty"`
 	// Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-	// A longer time counts as `request_id_retention`.
+	// It is kept no longer than that setting, and for at least three times `redis_timeout`.
 	RequestIdTtl  *durationpb.Duration `protobuf:"bytes,11,opt,name=request_id_ttl,json=requestIdTtl,proto3" json:"request_id_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -212,7 +212,7 @@ type ZIncrByRequest struct {
 	// Makes the call safe to retry, as for Incr.
 	RequestId string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-	// A longer time counts as `request_id_retention`.
+	// It is kept no longer than that setting, and for at least three times `redis_timeout`.
 	RequestIdTtl  *durationpb.Duration `protobuf:"bytes,6,opt,name=request_id_ttl,json=requestIdTtl,proto3" json:"request_id_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

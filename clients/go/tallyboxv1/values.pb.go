@@ -763,7 +763,7 @@ type SetNXRequest struct {
 	// lost reply does not lock it out. A call that stored nothing is not remembered.
 	RequestId string `protobuf:"bytes,6,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-	// A longer time counts as `request_id_retention`.
+	// It is kept no longer than that setting, and for at least three times `redis_timeout`.
 	RequestIdTtl  *durationpb.Duration `protobuf:"bytes,7,opt,name=request_id_ttl,json=requestIdTtl,proto3" json:"request_id_ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

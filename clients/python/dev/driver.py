@@ -118,7 +118,7 @@ async def perform(command: Command) -> Any:
         case "connect":
             if client:
                 await done(client.close())
-            options = {name: command[name] for name in ("namespace", "token") if name in command}
+            options: dict[str, Any] = {name: command[name] for name in ("namespace", "token") if name in command}
             if "ca" in command:
                 options["tls"] = grpc.ssl_channel_credentials(Path(command["ca"]).read_bytes())
             client = (tallybox.Client if BLOCKING else tallybox.AsyncClient)(command["address"], **options | times)

@@ -64,7 +64,7 @@ export const timedOut = (message = "the deadline passed"): Failure => ({
 
 export const toError = ({ code, reason, message }: Failure) => new CallError(code, reason, message);
 
-const BROKEN = [status.UNAVAILABLE, status.INTERNAL, status.CANCELLED];
+const BROKEN = [status.UNAVAILABLE, status.INTERNAL, status.CANCELLED, status.UNKNOWN];
 /** gRPC has no other way to say that it had no connection. Any other words count as a lost answer. */
 const UNCONNECTED = /^(round_robin: )?No connection established|^Name resolution failed/;
 

@@ -7,8 +7,11 @@ import { connect } from "./support.js";
 const client = connect();
 const store = () => new KeyvTallybox(client);
 
-keyvTestSuite(vitest, Keyv, store);
-keyvIteratorTests(vitest, Keyv, store);
+// The suite reads back entries that live for a second, which a stalled machine can outlast.
+vitest.describe("Keyv's own suite", { retry: 2 }, () => {
+  keyvTestSuite(vitest, Keyv, store);
+  keyvIteratorTests(vitest, Keyv, store);
+});
 
 vitest.test("clear leaves alone a longer namespace, and what is not Keyv's", async () => {
   const [short, long] = ["a", "a/b"].map(

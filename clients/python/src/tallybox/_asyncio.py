@@ -17,6 +17,17 @@ from ._transport import DEADLINE_SLACK, Headers, Transport
 Waiters = dict[Call, "asyncio.Future[Any]"]
 
 
+_first_process: int | None = None
+
+
+def _claim_grpc() -> None:
+    """gRPC's asyncio API runs a thread that a fork leaves behind, and a call in the child would then hang or crash."""
+    global _first_process
+    _first_process = _first_process or os.getpid()
+    if _first_process != os.getpid():
+        raise RuntimeError("an AsyncClient made calls before this process was forked; use Client for those calls")
+
+
 class AsyncioSignal(asyncio.Event):
     async def within(self, timeout: float) -> bool:
         with suppress(TimeoutError):
@@ -29,6 +40,7 @@ class AsyncioTransport(Transport):
     def connect(self) -> Any:
         owner = (os.getpid(), asyncio.get_running_loop())
         if self._owner != owner:
+            _claim_grpc()
             self._open(grpc.aio, owner)
             self._loop = owner[1]
             self._gathering: Waiters | None = None

@@ -11,7 +11,7 @@ from .v1 import OperationError
 from .v1.reasons import Reason
 
 _CODES = {code.value[0]: code for code in StatusCode}
-_BROKEN = (StatusCode.UNAVAILABLE, StatusCode.INTERNAL, StatusCode.CANCELLED)
+_BROKEN = (StatusCode.UNAVAILABLE, StatusCode.INTERNAL, StatusCode.CANCELLED, StatusCode.UNKNOWN)
 # gRPC has no other way to say that it had no connection. Any other words count as a lost answer.
 _UNCONNECTED = ("failed to connect to all addresses", "connections to all backends failing", "errors resolving")
 

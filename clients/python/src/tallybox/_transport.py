@@ -77,7 +77,7 @@ class Transport(ABC):
 
     @abstractmethod
     def connect(self) -> Any:
-        """The channel, which is opened anew in a forked child and for another event loop."""
+        """The channel, which is opened anew in a forked child, and for another event loop."""
 
     @abstractmethod
     async def send_alone(self, call: Call, headers: Headers = ()) -> None: ...

@@ -136,7 +136,7 @@ class ZIncrByRequest(_message.Message):
     @_builtins.property
     def request_id_ttl(self) -> _duration_pb2.Duration:
         """Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-        A longer time counts as `request_id_retention`.
+        It is kept no longer than that setting, and for at least three times `redis_timeout`.
         """
 
     def __init__(

@@ -105,7 +105,7 @@ export interface RateLimitRequest {
     | undefined;
   /**
    * Keeps the id for less than `request_id_retention`, for a caller that retries only that long.
-   * A longer time counts as `request_id_retention`.
+   * It is kept no longer than that setting, and for at least three times `redis_timeout`.
    */
   requestIdTtl: Duration | undefined;
 }

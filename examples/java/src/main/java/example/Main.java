@@ -60,6 +60,7 @@ public final class Main {
     // The SDK flushes its spans as the JVM exits.
     OpenTelemetry telemetry = AutoConfiguredOpenTelemetrySdk.initialize().getOpenTelemetrySdk();
     var builder = Tallybox.builder(System.getenv("TALLYBOX_ADDRESS")).namespace("example-java");
+    builder.timeout(Duration.ofSeconds(30)); // A new JVM is slow to make its first connection.
     Span span = telemetry.getTracer("example").spanBuilder("example").startSpan();
     try (Tallybox client = builder.openTelemetry(telemetry).build();
         Scope ignored = span.makeCurrent()) {

@@ -18,7 +18,8 @@ import java.util.Set;
  */
 public final class CallException extends StatusRuntimeException {
   private static final long serialVersionUID = 1;
-  private static final Set<Code> BROKEN = Set.of(Code.UNAVAILABLE, Code.INTERNAL, Code.CANCELLED);
+  private static final Set<Code> BROKEN =
+      Set.of(Code.UNAVAILABLE, Code.INTERNAL, Code.CANCELLED, Code.UNKNOWN);
   private static final Metadata.Key<String> PUSHBACK =
       Metadata.Key.of("grpc-retry-pushback-ms", Metadata.ASCII_STRING_MARSHALLER);
 
@@ -48,7 +49,8 @@ public final class CallException extends StatusRuntimeException {
         return found;
       }
     }
-    return fromGrpc(Status.fromThrowable(thrown), Status.trailersFromThrowable(thrown), false);
+    Status status = Status.fromThrowable(thrown);
+    return new CallException(status, reasonIn(status, Status.trailersFromThrowable(thrown)));
   }
 
   /** Why the call failed. It is unspecified if the failure came from the connection or a proxy. */
@@ -101,12 +103,10 @@ public final class CallException extends StatusRuntimeException {
       return timedOut(status.getDescription());
     }
     ErrorReason reason = reasonIn(status, trailers);
-    if (sent
-        && reason == ErrorReason.ERROR_REASON_UNSPECIFIED
-        && BROKEN.contains(status.getCode())) {
-      Status lost =
+    if (reason == ErrorReason.ERROR_REASON_UNSPECIFIED && BROKEN.contains(status.getCode())) {
+      Status broken =
           Status.UNAVAILABLE.withDescription(status.getDescription()).withCause(status.getCause());
-      return new CallException(lost, reason, true, 0);
+      return new CallException(broken, reason, sent, 0);
     }
     String pushback = trailers == null ? null : trailers.get(PUSHBACK);
     boolean given = pushback != null && pushback.matches("-?\\d{1,9}");
