@@ -32,7 +32,7 @@ class Stage:
 
         tls = ["--tls-cert", home / "server.pem", "--tls-key", home / "server.key"]
         self.servers = {
-            "plain": tallybox(),
+            "plain": tallybox("--request-id-retention", "1h"),
             "with policies": tallybox("--config", home / "policies.toml"),
             "secure": tallybox("--config", home / "clients.toml", *tls),
             "few items": tallybox("--max-items", "2", "--max-transaction-operations", "2"),

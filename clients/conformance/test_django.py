@@ -86,6 +86,9 @@ def test_many_keys_and_versions():
 def test_incr_needs_its_key_keeps_its_ttl_and_is_atomic_when_awaited_too():
     with pytest.raises(ValueError):
         cache.incr("n")
+    cache.set("n", None)
+    with pytest.raises(TypeError):
+        cache.incr("n")
     cache.set("n", 10, 1000)
 
     async def count():

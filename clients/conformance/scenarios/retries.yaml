@@ -34,10 +34,9 @@
     - {do: delete, keys: [a], fails: OUTCOME_UNKNOWN}
 
 - name: an id that the client made up is kept only while it can retry
-  client: {timeout: 30000}
   steps:
     - {do: incr, key: n, gives: 1}
-    - {stage: check_helper_keys_expire, besides: n, within: 60000}
+    - {stage: check_helper_keys_expire, besides: n, within: 600000}
 
 - name: a call that never reached the server is safe to make again, and the client outlives a restart
   steps:

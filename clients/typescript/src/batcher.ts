@@ -1,4 +1,4 @@
-/** Sends the calls of one turn of the event loop as one Batch, and a lone call as its own RPC. */
+/** Sends the calls of one turn of the event loop as one batch. */
 
 import { BinaryReader, BinaryWriter } from "@bufbuild/protobuf/wire";
 import { type Metadata, status } from "@grpc/grpc-js";
@@ -6,17 +6,18 @@ import type { Connection } from "./connection.js";
 import { type Failure, type Reason, timedOut } from "./errors.js";
 import type { Duration } from "./gen/google/protobuf/duration.js";
 import { OperationError } from "./gen/index.tallybox.v1.js";
-import { cacheMethods, type Method } from "./methods.js";
+import type { Method } from "./methods.js";
+import { Pipelines } from "./pipelines.js";
 
-/** These keep a Batch well under the server's default max_items and max_request_size. */
+/** These keep a batch well under the server's default max_items and max_request_size. */
 const MAX_OPERATIONS = 256;
 const MAX_VALUE_SIZE = 16 << 10;
 const MAX_BATCH_SIZE = 6 << 20;
 /** A call may overrun its deadline by this much, which spares it a timer of its own. */
 const DEADLINE_SLACK = 10;
-/** The wire tag of `BatchRequest.operations`. */
-const OPERATIONS_TAG = 10;
-/** A Batch refused with one of these ran nothing, and perhaps for the fault of just one call. */
+/** The wire tag of `PipelineRequest.operations`. With no `id`, a response has only results. */
+const OPERATIONS_TAG = 18;
+/** A batch refused with one of these ran nothing, and perhaps for the fault of just one call. */
 const REFUSALS = [status.INVALID_ARGUMENT, status.OUT_OF_RANGE, status.PERMISSION_DENIED];
 
 /** One attempt of a call. It may be told of a failure after it has settled. */
@@ -35,7 +36,11 @@ export interface Attempt {
 export class Batcher {
   #queue: Attempt[] = [];
 
-  constructor(private readonly connection: Connection) {}
+  readonly #pipelines: Pipelines;
+
+  constructor(private readonly connection: Connection) {
+    this.#pipelines = new Pipelines(connection);
+  }
 
   send(call: Attempt): void {
     if (!fitsBatch(call)) this.#sendAlone(call);
@@ -47,20 +52,29 @@ export class Batcher {
     this.#queue = [];
     for (let start = 0; start < queue.length; start += MAX_OPERATIONS) {
       const calls = queue.slice(start, start + MAX_OPERATIONS);
-      const request = calls.length > 1 && pack(calls);
+      // A lone call is not worth opening a stream for.
+      const together = calls.length > 1 || this.#pipelines.hasIdleStream;
+      const request = together && !this.connection.closed && pack(calls);
       if (request) this.#sendBatch(calls, request);
       else calls.forEach(this.#sendAlone);
     }
   };
 
   #sendAlone = (call: Attempt): void => {
+    if (this.connection.closed)
+      call.fail({ code: status.CANCELLED, message: "the client is closed" });
     if (call.settled) return;
     const { path, requestType, responseType } = call.method;
     const headers = call.headers ?? this.connection.headers;
     try {
       const request = requestType.encode(call.request).finish();
-      call.rpc = this.connection.send(path, request, call.deadline, headers, (failure, response) =>
-        failure ? call.fail(failure) : call.succeed(responseType.decode(response)),
+      call.rpc = this.connection.send(
+        path,
+        request,
+        call.deadline,
+        headers,
+        (...[failure, response]) =>
+          failure ? call.fail(failure) : call.succeed(responseType.decode(response)),
       );
     } catch (error) {
       call.fail({ code: status.INVALID_ARGUMENT, reason: "INVALID_FIELD", message: String(error) });
@@ -72,8 +86,7 @@ export class Batcher {
     const timers = calls
       .filter((call) => call.deadline < latest - DEADLINE_SLACK)
       .map((call) => setTimeout(() => call.fail(timedOut()), call.deadline - performance.now()));
-    const { headers } = this.connection;
-    this.connection.send(cacheMethods.batch.path, request, latest, headers, (failure, response) => {
+    this.#pipelines.send(request, latest, (...[failure, response]) => {
       timers.forEach(clearTimeout);
       if (!failure) this.#deliver(calls, new BinaryReader(response));
       else if (REFUSALS.includes(failure.code)) calls.forEach(this.#sendAlone);
@@ -104,7 +117,7 @@ function fitsBatch({ method, request, headers }: Attempt): boolean {
   return (request.value ?? request.text ?? "").length <= MAX_VALUE_SIZE;
 }
 
-/** A `BatchRequest`, or nothing if the calls had better go alone. */
+/** A `PipelineRequest`, or nothing if the calls had better go alone. */
 function pack(calls: Attempt[]): Uint8Array | undefined {
   const writer = new BinaryWriter();
   try {

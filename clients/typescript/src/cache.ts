@@ -1,5 +1,6 @@
 /** Typed values, and loading a missing one just once. */
 
+import { unlessAborted } from "./abort.js";
 import type { Codec } from "./codecs.js";
 import type { Commands } from "./commands.js";
 import { fromWire, toWire } from "./durations.js";
@@ -206,19 +207,5 @@ export class Cache<T> {
     await this.commands.rpc
       .del({ keys: [key], ifValue: stored })
       .catch((error) => this.transport.warn("could not remove the entry", error));
-  }
-}
-
-/** Rejects as soon as the signal aborts, even if the work pays it no heed. */
-async function unlessAborted<T>(signal: AbortSignal, work: () => Promise<T>): Promise<T> {
-  signal.throwIfAborted();
-  const own = AbortSignal.any([signal]);
-  try {
-    return await new Promise<T>((resolve, reject) => {
-      own.onabort = () => reject(signal.reason);
-      Promise.resolve(work()).then(resolve, reject);
-    });
-  } finally {
-    own.onabort = null;
   }
 }

@@ -3,10 +3,10 @@
 import {
   type ChannelCredentials,
   type ChannelOptions,
+  type ClientDuplexStream,
   credentials,
   Client as GrpcClient,
   Metadata,
-  status,
 } from "@grpc/grpc-js";
 import { type Failure, fromGrpc } from "./errors.js";
 
@@ -37,6 +37,8 @@ const CHANNEL_OPTIONS: ChannelOptions = {
   "grpc.use_local_subchannel_pool": 1,
 };
 
+export type Done = (...outcome: [Failure] | [undefined, Buffer]) => void;
+
 const asIs = (bytes: Buffer) => bytes;
 
 export const asBuffer = (bytes: Uint8Array) =>
@@ -45,7 +47,7 @@ export const asBuffer = (bytes: Uint8Array) =>
 export class Connection {
   readonly grpc: GrpcClient;
   readonly headers = new Metadata();
-  #closed = false;
+  closed = false;
 
   constructor(address: string, { namespace, token, tls, channelOptions }: ClientOptions) {
     if (namespace) this.headers.set("tallybox-namespace", namespace);
@@ -54,29 +56,27 @@ export class Connection {
   }
 
   close(): void {
-    this.#closed = true;
+    this.closed = true;
     this.grpc.close();
   }
 
   /** `deadline` is on the clock of `performance.now`. Returns what cancels the call. */
-  send(
-    path: string,
-    request: Uint8Array,
-    deadline: number,
-    headers: Metadata,
-    done: (failure: Failure | undefined, response: Buffer) => void,
-  ): { cancel(): void } | undefined {
-    if (this.#closed) {
-      return void done(
-        { code: status.CANCELLED, message: "the client is closed" },
-        Buffer.alloc(0),
-      );
-    }
+  send(path: string, request: Uint8Array, deadline: number, headers: Metadata, done: Done) {
     const options = { deadline: Math.ceil(Date.now() + deadline - performance.now()) };
     const body = asBuffer(request);
-    return this.grpc.makeUnaryRequest(path, asIs, asIs, body, headers, options, (error, response) =>
-      done(error ? fromGrpc(error) : undefined, response as Buffer),
+    return this.grpc.makeUnaryRequest(
+      path,
+      asIs,
+      asIs,
+      body,
+      headers,
+      options,
+      (error, response) => (error ? done(fromGrpc(error)) : done(undefined, response as Buffer)),
     );
+  }
+
+  open(path: string): ClientDuplexStream<Buffer, Buffer> {
+    return this.grpc.makeBidiStreamRequest(path, asIs, asIs, this.headers);
   }
 }
 

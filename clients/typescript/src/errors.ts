@@ -1,5 +1,5 @@
 import { BinaryReader, WireType } from "@bufbuild/protobuf/wire";
-import { type ServiceError, status } from "@grpc/grpc-js";
+import { type StatusObject, status } from "@grpc/grpc-js";
 import type { ErrorReason } from "./gen/index.tallybox.v1.js";
 
 /** Why a call failed, as `v1.ErrorReason` describes. */
@@ -68,7 +68,7 @@ const BROKEN = [status.UNAVAILABLE, status.INTERNAL, status.CANCELLED, status.UN
 /** gRPC has no other way to say that it had no connection. Any other words count as a lost answer. */
 const UNCONNECTED = /^(round_robin: )?No connection established|^Name resolution failed/;
 
-export function fromGrpc({ code, details: message, metadata }: ServiceError): Failure {
+export function fromGrpc({ code, details: message, metadata }: StatusObject): Failure {
   if (code === status.DEADLINE_EXCEEDED) return timedOut(message);
   const [details] = metadata.get("grpc-status-details-bin");
   // Status.details is field 3, Any.value is field 2, and ErrorInfo has the reason and the domain.

@@ -2,6 +2,7 @@
 
 import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
+import { onAbort } from "./abort.js";
 import { toWire } from "./durations.js";
 import { CallError, LockBusyError, LockLostError } from "./errors.js";
 import type { CacheServiceDefinition } from "./gen/index.tallybox.v1.js";
@@ -52,7 +53,9 @@ export async function withLock<T>(
 
   const renew = async (timeout: number) =>
     (await rpc.acquire({ ...place, fence, wait: toWire(0) }, { timeout })).acquired;
-  const [lost, done] = [new AbortController(), new AbortController()];
+  const [working, done] = [new AbortController(), new AbortController()];
+  const unlisten = signal && onAbort(signal, () => working.abort(signal.reason));
+  let loss: LockLostError | undefined;
   try {
     // The TTL began at some point of the wait, so after a long one only a renewal tells what is left.
     if (performance.now() - asked > ttl / 3) {
@@ -60,18 +63,19 @@ export async function withLock<T>(
       if (!(await renew(timeout))) throw new LockLostError(key);
     }
     keep(renew, ttl, asked, done.signal).then(
-      () => lost.abort(new LockLostError(key)),
+      () => {
+        loss = new LockLostError(key);
+        working.abort(loss);
+      },
       () => {}, // The work ended first.
     );
-    const result = await work({
-      fence,
-      signal: signal ? AbortSignal.any([signal, lost.signal]) : lost.signal,
-    });
-    lost.signal.throwIfAborted();
+    const result = await work({ fence, signal: working.signal });
+    if (loss) throw loss;
     return result;
   } catch (error) {
-    throw lost.signal.reason ?? error;
+    throw loss ?? error;
   } finally {
+    unlisten?.();
     done.abort();
     await release();
   }

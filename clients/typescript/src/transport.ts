@@ -3,6 +3,7 @@
 import { randomBytes } from "node:crypto";
 import { type Metadata, status } from "@grpc/grpc-js";
 import { context, SpanKind, SpanStatusCode, TraceFlags, trace } from "@opentelemetry/api";
+import { onAbort } from "./abort.js";
 import { type Attempt, Batcher } from "./batcher.js";
 import { type ClientOptions, Connection } from "./connection.js";
 import { CallError, type Failure, toError } from "./errors.js";
@@ -125,15 +126,11 @@ class Call implements Attempt {
   ) {}
 
   abortOn(signal: AbortSignal): void {
-    const abort = () => {
+    this.unlisten = onAbort(signal, () => {
       this.settle();
       this.reject(signal.reason);
       this.rpc?.cancel();
-    };
-    // Many calls may share a signal. A derived one keeps Node.js from warning of its listeners.
-    const own = AbortSignal.any([signal]);
-    own.addEventListener("abort", abort);
-    this.unlisten = () => own.removeEventListener("abort", abort);
+    });
   }
 
   succeed(response: object): void {

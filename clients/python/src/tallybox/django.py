@@ -13,7 +13,7 @@ from urllib.parse import quote
 from asgiref.sync import sync_to_async
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 
-from . import NO_EXPIRY, Client, v1
+from . import NO_EXPIRY, Client, Reason, v1
 from ._durations import expiry
 from ._errors import from_operation
 
@@ -79,6 +79,8 @@ class TallyboxCache(BaseCache):
         reply = self.client.rpc.Transaction(v1.TransactionRequest(guards=[guard], operations=[increment]))
         if not reply.committed:
             raise ValueError(f"Key '{key}' not found.")
+        if reply.results[0].error.reason == Reason.NOT_AN_INTEGER:
+            raise TypeError(f"Key '{key}' does not hold an integer.")
         if reply.results[0].HasField("error"):
             raise from_operation(reply.results[0].error)
         return reply.results[0].incr.value
