@@ -92,7 +92,8 @@ type CacheServiceClient interface {
 	// the whole call. Not atomic: it costs one read per key, sent together.
 	MGet(ctx context.Context, in *MGetRequest, opts ...grpc.CallOption) (*MGetResponse, error)
 	// Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-	// and stays missing. Atomic. The cost follows the size of the value.
+	// and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+	// The cost follows the size of the value.
 	GetEx(ctx context.Context, in *GetExRequest, opts ...grpc.CallOption) (*GetExResponse, error)
 	// Reads a value and removes it: of many concurrent callers one gets it, and the rest get
 	// `found = false`. A value too large to return is left in place. Atomic. The cost follows the
@@ -112,7 +113,8 @@ type CacheServiceClient interface {
 	// Atomic for each key, but not across keys: it costs one removal per key, sent together.
 	Del(ctx context.Context, in *DelRequest, opts ...grpc.CallOption) (*DelResponse, error)
 	// Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-	// `applied = false`. Atomic, at constant cost.
+	// `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+	// constant cost.
 	Expire(ctx context.Context, in *ExpireRequest, opts ...grpc.CallOption) (*ExpireResponse, error)
 	// Tells how long a key has left. A missing key answers `TTL_STATE_MISSING`.
 	// Atomic, at constant cost.
@@ -224,7 +226,8 @@ type CacheServiceClient interface {
 	// Runs many operations, each of which answers as its own RPC would. Not atomic, but the
 	// operations on one key that succeed apply in the order given. Once anything was sent to Redis,
 	// failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-	// keep their results. It costs what its operations cost, in far fewer round trips.
+	// keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+	// further ones, so the Fill of a lease that has tags applies after the other operations.
 	Batch(ctx context.Context, in *BatchRequest, opts ...grpc.CallOption) (*BatchResponse, error)
 	// Runs batches on one long stream and answers them in order: the cheapest way to send many
 	// operations. Each message behaves as a Batch, and the order on one key holds across messages
@@ -728,7 +731,8 @@ type CacheServiceServer interface {
 	// the whole call. Not atomic: it costs one read per key, sent together.
 	MGet(context.Context, *MGetRequest) (*MGetResponse, error)
 	// Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-	// and stays missing. Atomic. The cost follows the size of the value.
+	// and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+	// The cost follows the size of the value.
 	GetEx(context.Context, *GetExRequest) (*GetExResponse, error)
 	// Reads a value and removes it: of many concurrent callers one gets it, and the rest get
 	// `found = false`. A value too large to return is left in place. Atomic. The cost follows the
@@ -748,7 +752,8 @@ type CacheServiceServer interface {
 	// Atomic for each key, but not across keys: it costs one removal per key, sent together.
 	Del(context.Context, *DelRequest) (*DelResponse, error)
 	// Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-	// `applied = false`. Atomic, at constant cost.
+	// `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+	// constant cost.
 	Expire(context.Context, *ExpireRequest) (*ExpireResponse, error)
 	// Tells how long a key has left. A missing key answers `TTL_STATE_MISSING`.
 	// Atomic, at constant cost.
@@ -860,7 +865,8 @@ type CacheServiceServer interface {
 	// Runs many operations, each of which answers as its own RPC would. Not atomic, but the
 	// operations on one key that succeed apply in the order given. Once anything was sent to Redis,
 	// failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-	// keep their results. It costs what its operations cost, in far fewer round trips.
+	// keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+	// further ones, so the Fill of a lease that has tags applies after the other operations.
 	Batch(context.Context, *BatchRequest) (*BatchResponse, error)
 	// Runs batches on one long stream and answers them in order: the cheapest way to send many
 	// operations. Each message behaves as a Batch, and the order on one key holds across messages

@@ -317,7 +317,8 @@ class CacheServiceServicer:
 
     def GetEx(self, request, context):
         """Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-        and stays missing. Atomic. The cost follows the size of the value.
+        and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+        The cost follows the size of the value.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -367,7 +368,8 @@ class CacheServiceServicer:
 
     def Expire(self, request, context):
         """Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-        `applied = false`. Atomic, at constant cost.
+        `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+        constant cost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -644,7 +646,8 @@ class CacheServiceServicer:
         """Runs many operations, each of which answers as its own RPC would. Not atomic, but the
         operations on one key that succeed apply in the order given. Once anything was sent to Redis,
         failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-        keep their results. It costs what its operations cost, in far fewer round trips.
+        keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+        further ones, so the Fill of a lease that has tags applies after the other operations.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -68,7 +68,8 @@ class CacheServiceStub:
     """
     GetEx: _grpc.UnaryUnaryMultiCallable[_values_pb2.GetExRequest, _values_pb2.GetExResponse]
     """Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-    and stays missing. Atomic. The cost follows the size of the value.
+    and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+    The cost follows the size of the value.
     """
     GetDel: _grpc.UnaryUnaryMultiCallable[_values_pb2.GetDelRequest, _values_pb2.GetDelResponse]
     """Reads a value and removes it: of many concurrent callers one gets it, and the rest get
@@ -94,7 +95,8 @@ class CacheServiceStub:
     """
     Expire: _grpc.UnaryUnaryMultiCallable[_keys_pb2.ExpireRequest, _keys_pb2.ExpireResponse]
     """Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-    `applied = false`. Atomic, at constant cost.
+    `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+    constant cost.
     """
     TTL: _grpc.UnaryUnaryMultiCallable[_keys_pb2.TTLRequest, _keys_pb2.TTLResponse]
     """Tells how long a key has left. A missing key answers `TTL_STATE_MISSING`.
@@ -236,7 +238,8 @@ class CacheServiceStub:
     """Runs many operations, each of which answers as its own RPC would. Not atomic, but the
     operations on one key that succeed apply in the order given. Once anything was sent to Redis,
     failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-    keep their results. It costs what its operations cost, in far fewer round trips.
+    keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+    further ones, so the Fill of a lease that has tags applies after the other operations.
     """
     Pipeline: _grpc.StreamStreamMultiCallable[_batch_pb2.PipelineRequest, _batch_pb2.PipelineResponse]
     """Runs batches on one long stream and answers them in order: the cheapest way to send many
@@ -284,7 +287,8 @@ class CacheServiceAsyncStub(CacheServiceStub):
     """
     GetEx: _aio.UnaryUnaryMultiCallable[_values_pb2.GetExRequest, _values_pb2.GetExResponse]  # type: ignore[assignment]
     """Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-    and stays missing. Atomic. The cost follows the size of the value.
+    and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+    The cost follows the size of the value.
     """
     GetDel: _aio.UnaryUnaryMultiCallable[_values_pb2.GetDelRequest, _values_pb2.GetDelResponse]  # type: ignore[assignment]
     """Reads a value and removes it: of many concurrent callers one gets it, and the rest get
@@ -310,7 +314,8 @@ class CacheServiceAsyncStub(CacheServiceStub):
     """
     Expire: _aio.UnaryUnaryMultiCallable[_keys_pb2.ExpireRequest, _keys_pb2.ExpireResponse]  # type: ignore[assignment]
     """Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-    `applied = false`. Atomic, at constant cost.
+    `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+    constant cost.
     """
     TTL: _aio.UnaryUnaryMultiCallable[_keys_pb2.TTLRequest, _keys_pb2.TTLResponse]  # type: ignore[assignment]
     """Tells how long a key has left. A missing key answers `TTL_STATE_MISSING`.
@@ -452,7 +457,8 @@ class CacheServiceAsyncStub(CacheServiceStub):
     """Runs many operations, each of which answers as its own RPC would. Not atomic, but the
     operations on one key that succeed apply in the order given. Once anything was sent to Redis,
     failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-    keep their results. It costs what its operations cost, in far fewer round trips.
+    keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+    further ones, so the Fill of a lease that has tags applies after the other operations.
     """
     Pipeline: _aio.StreamStreamMultiCallable[_batch_pb2.PipelineRequest, _batch_pb2.PipelineResponse]  # type: ignore[assignment]
     """Runs batches on one long stream and answers them in order: the cheapest way to send many
@@ -515,7 +521,8 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_values_pb2.GetExResponse, _abc.Awaitable[_values_pb2.GetExResponse]]:
         """Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-        and stays missing. Atomic. The cost follows the size of the value.
+        and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+        The cost follows the size of the value.
         """
 
     @_abc_1.abstractmethod
@@ -577,7 +584,8 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_keys_pb2.ExpireResponse, _abc.Awaitable[_keys_pb2.ExpireResponse]]:
         """Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-        `applied = false`. Atomic, at constant cost.
+        `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+        constant cost.
         """
 
     @_abc_1.abstractmethod
@@ -917,7 +925,8 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         """Runs many operations, each of which answers as its own RPC would. Not atomic, but the
         operations on one key that succeed apply in the order given. Once anything was sent to Redis,
         failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-        keep their results. It costs what its operations cost, in far fewer round trips.
+        keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+        further ones, so the Fill of a lease that has tags applies after the other operations.
         """
 
     @_abc_1.abstractmethod

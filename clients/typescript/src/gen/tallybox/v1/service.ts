@@ -150,7 +150,8 @@ export const CacheServiceDefinition = {
     },
     /**
      * Reads a value and renews its TTL, for sliding expiry. A missing key answers `found = false`
-     * and stays missing. Atomic. The cost follows the size of the value.
+     * and stays missing. An entry with tags is never kept past the TTL that Fill gave it. Atomic.
+     * The cost follows the size of the value.
      */
     getEx: {
       name: "GetEx",
@@ -224,7 +225,8 @@ export const CacheServiceDefinition = {
     },
     /**
      * Sets or clears the TTL of a key. A key that is missing, or fails the condition, answers
-     * `applied = false`. Atomic, at constant cost.
+     * `applied = false`. An entry with tags is never kept past the TTL that Fill gave it. Atomic, at
+     * constant cost.
      */
     expire: {
       name: "Expire",
@@ -627,7 +629,8 @@ export const CacheServiceDefinition = {
      * Runs many operations, each of which answers as its own RPC would. Not atomic, but the
      * operations on one key that succeed apply in the order given. Once anything was sent to Redis,
      * failures are per operation. Reads that do not fit the reply fail one by one, and the writes
-     * keep their results. It costs what its operations cost, in far fewer round trips.
+     * keep their results. It costs what its operations cost, in far fewer round trips. Tags take
+     * further ones, so the Fill of a lease that has tags applies after the other operations.
      */
     batch: {
       name: "Batch",
