@@ -5,11 +5,13 @@ SHELL := bash
 PROTOS = $(wildcard ../proto/tallybox/v1/*.proto)
 STUBS = go/tallyboxv1 go/reasons.go python/src/tallybox/v1 typescript/src/gen
 MVN = MAVEN_OPTS="$$MAVEN_OPTS -Djansi.noreset=true -XX:TieredStopAtLevel=1" mvn --batch-mode --quiet
+DIGESTS = find $(STUBS) -type f -not -name '*.pyc' | sort | xargs sha256sum
+GO_PACKAGES = github.com/tallybox/tallybox/clients/go/...
 TOOLS = .venv/installed typescript/node_modules/.package-lock.json
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(abspath ../.tools/bin)
 
-.PHONY: help stubs check-stubs build lint test bench go typescript server
+.PHONY: help stubs check-stubs build lint lint-go lint-python lint-typescript lint-java test bench go typescript server
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -22,17 +24,23 @@ check-stubs: ## Fail if that changes them
 	mkdir -p .build && $(DIGESTS) > .build/stubs.sha256
 	$(MAKE) --no-print-directory stubs
 	$(DIGESTS) | diff .build/stubs.sha256 - || { echo 'The stubs were out of date. Commit them.' >&2; exit 1; }
-DIGESTS = find $(STUBS) -type f -not -name '*.pyc' | sort | xargs sha256sum
 
 build: go typescript .build/java.args .venv/installed ## Build the clients, and their drivers and benchmarks
 
-lint: build ## Run each language's linter and type checker
+lint: lint-go lint-python lint-typescript lint-java ## Run each language's linter and type checker
+
+lint-go: go
 	! gofmt -d go | grep .
 	cd go/dev && go vet $(GO_PACKAGES) && go tool staticcheck $(GO_PACKAGES)
+
+lint-python: .venv/installed
 	ruff format --check && ruff check && mypy
+
+lint-typescript: typescript
 	cd typescript && npm --silent run lint
+
+lint-java: .build/java.args
 	cd java && $(MVN) checkstyle:check
-GO_PACKAGES = github.com/tallybox/tallybox/clients/go/...
 
 test: build server ## Run the scenarios, the adapters' tests, the manual's snippets and the examples
 	@../scripts/ensure-tools openssl
@@ -63,7 +71,7 @@ typescript/dist/src/index.js: typescript/node_modules/.package-lock.json $(shell
 
 .venv/installed: requirements.txt
 	python3 -m venv .venv
-	pip install --quiet --disable-pip-version-check --requirement $<
+	pip install --quiet --no-compile --disable-pip-version-check --requirement $<
 	touch $@
 
 typescript/node_modules/.package-lock.json: typescript/package-lock.json

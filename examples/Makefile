@@ -50,7 +50,7 @@ stubs/gen: $(PROTOS) stubs/go.mod stubs/buf.gen.yaml
 
 python/.venv: python/requirements.txt $(shell find $(CLIENTS)/python/src -name '*.py')
 	python3 -m venv $@
-	cd python && .venv/bin/pip install --quiet --disable-pip-version-check --requirement requirements.txt
+	cd python && .venv/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement requirements.txt
 	touch $@
 
 typescript/node_modules: typescript/package-lock.json | typescript-client

@@ -121,7 +121,8 @@ async def perform(command: Command) -> Any:
             options: dict[str, Any] = {name: command[name] for name in ("namespace", "token") if name in command}
             if "ca" in command:
                 options["tls"] = grpc.ssl_channel_credentials(Path(command["ca"]).read_bytes())
-            client = (tallybox.Client if BLOCKING else tallybox.AsyncClient)(command["address"], **options | times)
+            options |= times
+            client = (tallybox.Client if BLOCKING else tallybox.AsyncClient)(command["address"], **options)
         case "cancel" if not BLOCKING:
             tasks[command["target"]].cancel()
         case "resume" | "cancel":
