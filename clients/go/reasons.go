@@ -25,4 +25,5 @@ const (
 	ErrOutcomeUnknown    Reason = "OUTCOME_UNKNOWN"
 	ErrDeadlineExceeded  Reason = "DEADLINE_EXCEEDED"
 	ErrUnknownPolicy     Reason = "UNKNOWN_POLICY"
+	ErrUnknownEncoding   Reason = "UNKNOWN_ENCODING"
 )

@@ -118,12 +118,19 @@ type BackendStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The name that the settings give it.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Whether calls go to it now. One backend is active at a time.
+	// Whether calls go to it now. One backend of each group is active at a time.
 	Active bool `protobuf:"varint,2,opt,name=active,proto3" json:"active,omitempty"`
 	// Whether it passes its health checks. One that answers reads but takes no writes does not.
 	Healthy bool `protobuf:"varint,3,opt,name=healthy,proto3" json:"healthy,omitempty"`
 	// Why a health check of it last failed. Empty if there is no failure to report.
-	LastError     string `protobuf:"bytes,4,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	LastError string `protobuf:"bytes,4,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	// How many replicas confirm each write now; on a cluster, the fewest of any shard.
+	ConfirmingReplicas int32 `protobuf:"varint,5,opt,name=confirming_replicas,json=confirmingReplicas,proto3" json:"confirming_replicas,omitempty"`
+	// Redis's eviction policy if it has a memory limit and evicts, `none` if it does not, or `unknown`
+	// if it does not say.
+	Eviction string `protobuf:"bytes,6,opt,name=eviction,proto3" json:"eviction,omitempty"`
+	// The backends of one group fail over to each other.
+	Group         string `protobuf:"bytes,7,opt,name=group,proto3" json:"group,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -186,6 +193,210 @@ func (x *BackendStatus) GetLastError() string {
 	return ""
 }
 
+func (x *BackendStatus) GetConfirmingReplicas() int32 {
+	if x != nil {
+		return x.ConfirmingReplicas
+	}
+	return 0
+}
+
+func (x *BackendStatus) GetEviction() string {
+	if x != nil {
+		return x.Eviction
+	}
+	return ""
+}
+
+func (x *BackendStatus) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+// Asks for the busiest keys.
+type TopRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty means all of the caller's namespaces.
+	Namespace string `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// The length of each list, up to 100. Zero means 10.
+	Limit         int32 `protobuf:"varint,2,opt,name=limit,proto3" json:"limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TopRequest) Reset() {
+	*x = TopRequest{}
+	mi := &file_tallybox_v1_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopRequest) ProtoMessage() {}
+
+func (x *TopRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tallybox_v1_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopRequest.ProtoReflect.Descriptor instead.
+func (*TopRequest) Descriptor() ([]byte, []int) {
+	return file_tallybox_v1_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *TopRequest) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *TopRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+// Estimates, largest first.
+type TopResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The keys that the most operations named.
+	ByCalls []*TopEntry `protobuf:"bytes,1,rep,name=by_calls,json=byCalls,proto3" json:"by_calls,omitempty"`
+	// The keys to and from which the most bytes went.
+	ByBytes []*TopEntry `protobuf:"bytes,2,rep,name=by_bytes,json=byBytes,proto3" json:"by_bytes,omitempty"`
+	// The keys of the rate limits that denied the most calls.
+	ByDenials     []*TopEntry `protobuf:"bytes,3,rep,name=by_denials,json=byDenials,proto3" json:"by_denials,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TopResponse) Reset() {
+	*x = TopResponse{}
+	mi := &file_tallybox_v1_admin_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopResponse) ProtoMessage() {}
+
+func (x *TopResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tallybox_v1_admin_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopResponse.ProtoReflect.Descriptor instead.
+func (*TopResponse) Descriptor() ([]byte, []int) {
+	return file_tallybox_v1_admin_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *TopResponse) GetByCalls() []*TopEntry {
+	if x != nil {
+		return x.ByCalls
+	}
+	return nil
+}
+
+func (x *TopResponse) GetByBytes() []*TopEntry {
+	if x != nil {
+		return x.ByBytes
+	}
+	return nil
+}
+
+func (x *TopResponse) GetByDenials() []*TopEntry {
+	if x != nil {
+		return x.ByDenials
+	}
+	return nil
+}
+
+// One key, and how busy it is.
+type TopEntry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The namespace that it is in.
+	Namespace string `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// A key that is longer than about 500 bytes is cut short.
+	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// Operations, bytes or denials in each second.
+	PerSecond     float64 `protobuf:"fixed64,3,opt,name=per_second,json=perSecond,proto3" json:"per_second,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TopEntry) Reset() {
+	*x = TopEntry{}
+	mi := &file_tallybox_v1_admin_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopEntry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopEntry) ProtoMessage() {}
+
+func (x *TopEntry) ProtoReflect() protoreflect.Message {
+	mi := &file_tallybox_v1_admin_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopEntry.ProtoReflect.Descriptor instead.
+func (*TopEntry) Descriptor() ([]byte, []int) {
+	return file_tallybox_v1_admin_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *TopEntry) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *TopEntry) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *TopEntry) GetPerSecond() float64 {
+	if x != nil {
+		return x.PerSecond
+	}
+	return 0
+}
+
 var File_tallybox_v1_admin_proto protoreflect.FileDescriptor
 
 const file_tallybox_v1_admin_proto_rawDesc = "" +
@@ -194,13 +405,30 @@ const file_tallybox_v1_admin_proto_rawDesc = "" +
 	"\rStatusRequest\"b\n" +
 	"\x0eStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x126\n" +
-	"\bbackends\x18\x02 \x03(\v2\x1a.tallybox.v1.BackendStatusR\bbackends\"t\n" +
+	"\bbackends\x18\x02 \x03(\v2\x1a.tallybox.v1.BackendStatusR\bbackends\"\xd7\x01\n" +
 	"\rBackendStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06active\x18\x02 \x01(\bR\x06active\x12\x18\n" +
 	"\ahealthy\x18\x03 \x01(\bR\ahealthy\x12\x1d\n" +
 	"\n" +
-	"last_error\x18\x04 \x01(\tR\tlastErrorB\xa8\x01\n" +
+	"last_error\x18\x04 \x01(\tR\tlastError\x12/\n" +
+	"\x13confirming_replicas\x18\x05 \x01(\x05R\x12confirmingReplicas\x12\x1a\n" +
+	"\beviction\x18\x06 \x01(\tR\beviction\x12\x14\n" +
+	"\x05group\x18\a \x01(\tR\x05group\"@\n" +
+	"\n" +
+	"TopRequest\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x14\n" +
+	"\x05limit\x18\x02 \x01(\x05R\x05limit\"\xa7\x01\n" +
+	"\vTopResponse\x120\n" +
+	"\bby_calls\x18\x01 \x03(\v2\x15.tallybox.v1.TopEntryR\abyCalls\x120\n" +
+	"\bby_bytes\x18\x02 \x03(\v2\x15.tallybox.v1.TopEntryR\abyBytes\x124\n" +
+	"\n" +
+	"by_denials\x18\x03 \x03(\v2\x15.tallybox.v1.TopEntryR\tbyDenials\"Y\n" +
+	"\bTopEntry\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x1d\n" +
+	"\n" +
+	"per_second\x18\x03 \x01(\x01R\tperSecondB\xa8\x01\n" +
 	"\x0eio.tallybox.v1B\n" +
 	"AdminProtoP\x01Z=github.com/tallybox/tallybox/clients/go/tallyboxv1;tallyboxv1\xa2\x02\x03TXX\xaa\x02\vTallybox.V1\xca\x02\vTallybox\\V1\xe2\x02\x17Tallybox\\V1\\GPBMetadata\xea\x02\fTallybox::V1b\x06proto3"
 
@@ -216,19 +444,25 @@ func file_tallybox_v1_admin_proto_rawDescGZIP() []byte {
 	return file_tallybox_v1_admin_proto_rawDescData
 }
 
-var file_tallybox_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_tallybox_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_tallybox_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),  // 0: tallybox.v1.StatusRequest
 	(*StatusResponse)(nil), // 1: tallybox.v1.StatusResponse
 	(*BackendStatus)(nil),  // 2: tallybox.v1.BackendStatus
+	(*TopRequest)(nil),     // 3: tallybox.v1.TopRequest
+	(*TopResponse)(nil),    // 4: tallybox.v1.TopResponse
+	(*TopEntry)(nil),       // 5: tallybox.v1.TopEntry
 }
 var file_tallybox_v1_admin_proto_depIdxs = []int32{
 	2, // 0: tallybox.v1.StatusResponse.backends:type_name -> tallybox.v1.BackendStatus
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	5, // 1: tallybox.v1.TopResponse.by_calls:type_name -> tallybox.v1.TopEntry
+	5, // 2: tallybox.v1.TopResponse.by_bytes:type_name -> tallybox.v1.TopEntry
+	5, // 3: tallybox.v1.TopResponse.by_denials:type_name -> tallybox.v1.TopEntry
+	4, // [4:4] is the sub-list for method output_type
+	4, // [4:4] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_tallybox_v1_admin_proto_init() }
@@ -242,7 +476,7 @@ func file_tallybox_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tallybox_v1_admin_proto_rawDesc), len(file_tallybox_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -63,18 +63,22 @@ const (
 	ErrorReason_ERROR_REASON_ACCESS_DENIED ErrorReason = 15
 	// UNAVAILABLE. Redis is out of reach. Repeating the call is safe.
 	ErrorReason_ERROR_REASON_REDIS_UNAVAILABLE ErrorReason = 16
-	// UNAVAILABLE. The server is at the cap that the metadata `setting` names. Repeating the call
-	// after a pause is safe.
+	// UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
+	// metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
+	// the pause in the trailer `grpc-retry-pushback-ms`.
 	ErrorReason_ERROR_REASON_OVERLOADED ErrorReason = 17
-	// UNAVAILABLE. This replica is stopping. Repeating the call on a new connection is safe.
+	// UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the
+	// call, or the stream's unanswered messages, is safe.
 	ErrorReason_ERROR_REASON_SHUTTING_DOWN ErrorReason = 18
 	// UNKNOWN. A write with no `request_id` was sent to Redis, and its reply was lost or came too
-	// late. It may have been applied.
+	// late, or the replicas did not confirm it. It may have been applied.
 	ErrorReason_ERROR_REASON_OUTCOME_UNKNOWN ErrorReason = 19
 	// DEADLINE_EXCEEDED. The caller's deadline passed. A write may have been applied.
 	ErrorReason_ERROR_REASON_DEADLINE_EXCEEDED ErrorReason = 20
 	// NOT_FOUND. The server's settings have no such policy for this namespace.
 	ErrorReason_ERROR_REASON_UNKNOWN_POLICY ErrorReason = 21
+	// UNIMPLEMENTED. The request is compressed, and not with gzip.
+	ErrorReason_ERROR_REASON_UNKNOWN_ENCODING ErrorReason = 22
 )
 
 // Enum value maps for ErrorReason.
@@ -102,6 +106,7 @@ var (
 		19: "ERROR_REASON_OUTCOME_UNKNOWN",
 		20: "ERROR_REASON_DEADLINE_EXCEEDED",
 		21: "ERROR_REASON_UNKNOWN_POLICY",
+		22: "ERROR_REASON_UNKNOWN_ENCODING",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -126,6 +131,7 @@ var (
 		"ERROR_REASON_OUTCOME_UNKNOWN":     19,
 		"ERROR_REASON_DEADLINE_EXCEEDED":   20,
 		"ERROR_REASON_UNKNOWN_POLICY":      21,
+		"ERROR_REASON_UNKNOWN_ENCODING":    22,
 	}
 )
 
@@ -160,7 +166,7 @@ var File_tallybox_v1_errors_proto protoreflect.FileDescriptor
 
 const file_tallybox_v1_errors_proto_rawDesc = "" +
 	"\n" +
-	"\x18tallybox/v1/errors.proto\x12\vtallybox.v1*\xe5\x05\n" +
+	"\x18tallybox/v1/errors.proto\x12\vtallybox.v1*\x88\x06\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aERROR_REASON_INVALID_FIELD\x10\x01\x12\x1f\n" +
@@ -184,7 +190,8 @@ const file_tallybox_v1_errors_proto_rawDesc = "" +
 	"\x1aERROR_REASON_SHUTTING_DOWN\x10\x12\x12 \n" +
 	"\x1cERROR_REASON_OUTCOME_UNKNOWN\x10\x13\x12\"\n" +
 	"\x1eERROR_REASON_DEADLINE_EXCEEDED\x10\x14\x12\x1f\n" +
-	"\x1bERROR_REASON_UNKNOWN_POLICY\x10\x15B\xa9\x01\n" +
+	"\x1bERROR_REASON_UNKNOWN_POLICY\x10\x15\x12!\n" +
+	"\x1dERROR_REASON_UNKNOWN_ENCODING\x10\x16B\xa9\x01\n" +
 	"\x0eio.tallybox.v1B\vErrorsProtoP\x01Z=github.com/tallybox/tallybox/clients/go/tallyboxv1;tallyboxv1\xa2\x02\x03TXX\xaa\x02\vTallybox.V1\xca\x02\vTallybox\\V1\xe2\x02\x17Tallybox\\V1\\GPBMetadata\xea\x02\fTallybox::V1b\x06proto3"
 
 var (

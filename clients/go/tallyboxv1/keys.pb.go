@@ -732,7 +732,11 @@ type RemovePrefixRequest struct {
 	// spelled. It needs admin access.
 	All bool `protobuf:"varint,2,opt,name=all,proto3" json:"all,omitempty"`
 	// Counts the keys, and removes none.
-	DryRun        bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// Does a bounded part of the work, well within the deadline, and returns a token for the rest.
+	Paged bool `protobuf:"varint,4,opt,name=paged,proto3" json:"paged,omitempty"`
+	// The `next_page_token` of the page before, from any replica. Empty for the first.
+	PageToken     string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -788,11 +792,27 @@ func (x *RemovePrefixRequest) GetDryRun() bool {
 	return false
 }
 
+func (x *RemovePrefixRequest) GetPaged() bool {
+	if x != nil {
+		return x.Paged
+	}
+	return false
+}
+
+func (x *RemovePrefixRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
 // The outcome of a RemovePrefix.
 type RemovePrefixResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// How many keys were removed, or would be on a dry run.
-	Deleted       int64 `protobuf:"varint,1,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	// How many keys were removed, or would be on a dry run. With `paged`, by this page alone.
+	Deleted int64 `protobuf:"varint,1,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	// Empty when the work is done.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -832,6 +852,13 @@ func (x *RemovePrefixResponse) GetDeleted() int64 {
 		return x.Deleted
 	}
 	return 0
+}
+
+func (x *RemovePrefixResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
 }
 
 var File_tallybox_v1_keys_proto protoreflect.FileDescriptor
@@ -876,13 +903,17 @@ const file_tallybox_v1_keys_proto_rawDesc = "" +
 	"page_token\x18\x03 \x01(\tR\tpageToken\"J\n" +
 	"\fScanResponse\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\tR\x04keys\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"X\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x8d\x01\n" +
 	"\x13RemovePrefixRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\x12\x10\n" +
 	"\x03all\x18\x02 \x01(\bR\x03all\x12\x17\n" +
-	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"0\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\x12\x14\n" +
+	"\x05paged\x18\x04 \x01(\bR\x05paged\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x05 \x01(\tR\tpageToken\"X\n" +
 	"\x14RemovePrefixResponse\x12\x18\n" +
-	"\adeleted\x18\x01 \x01(\x03R\adeleted*l\n" +
+	"\adeleted\x18\x01 \x01(\x03R\adeleted\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*l\n" +
 	"\bTTLState\x12\x19\n" +
 	"\x15TTL_STATE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11TTL_STATE_MISSING\x10\x01\x12\x17\n" +

@@ -71,9 +71,10 @@ const file_tallybox_v1_service_proto_rawDesc = "" +
 	"\tSubscribe\x12\x1d.tallybox.v1.SubscribeRequest\x1a\x1e.tallybox.v1.SubscribeResponse0\x01\x12>\n" +
 	"\x05Batch\x12\x19.tallybox.v1.BatchRequest\x1a\x1a.tallybox.v1.BatchResponse\x12K\n" +
 	"\bPipeline\x12\x1c.tallybox.v1.PipelineRequest\x1a\x1d.tallybox.v1.PipelineResponse(\x010\x01\x12P\n" +
-	"\vTransaction\x12\x1f.tallybox.v1.TransactionRequest\x1a .tallybox.v1.TransactionResponse2Q\n" +
+	"\vTransaction\x12\x1f.tallybox.v1.TransactionRequest\x1a .tallybox.v1.TransactionResponse2\x8b\x01\n" +
 	"\fAdminService\x12A\n" +
-	"\x06Status\x12\x1a.tallybox.v1.StatusRequest\x1a\x1b.tallybox.v1.StatusResponseB\xaa\x01\n" +
+	"\x06Status\x12\x1a.tallybox.v1.StatusRequest\x1a\x1b.tallybox.v1.StatusResponse\x128\n" +
+	"\x03Top\x12\x17.tallybox.v1.TopRequest\x1a\x18.tallybox.v1.TopResponseB\xaa\x01\n" +
 	"\x0eio.tallybox.v1B\fServiceProtoP\x01Z=github.com/tallybox/tallybox/clients/go/tallyboxv1;tallyboxv1\xa2\x02\x03TXX\xaa\x02\vTallybox.V1\xca\x02\vTallybox\\V1\xe2\x02\x17Tallybox\\V1\\GPBMetadata\xea\x02\fTallybox::V1b\x06proto3"
 
 var file_tallybox_v1_service_proto_goTypes = []any{
@@ -122,51 +123,53 @@ var file_tallybox_v1_service_proto_goTypes = []any{
 	(*PipelineRequest)(nil),          // 42: tallybox.v1.PipelineRequest
 	(*TransactionRequest)(nil),       // 43: tallybox.v1.TransactionRequest
 	(*StatusRequest)(nil),            // 44: tallybox.v1.StatusRequest
-	(*GetResponse)(nil),              // 45: tallybox.v1.GetResponse
-	(*MGetResponse)(nil),             // 46: tallybox.v1.MGetResponse
-	(*GetExResponse)(nil),            // 47: tallybox.v1.GetExResponse
-	(*GetDelResponse)(nil),           // 48: tallybox.v1.GetDelResponse
-	(*SetResponse)(nil),              // 49: tallybox.v1.SetResponse
-	(*SetNXResponse)(nil),            // 50: tallybox.v1.SetNXResponse
-	(*SetXXResponse)(nil),            // 51: tallybox.v1.SetXXResponse
-	(*DelResponse)(nil),              // 52: tallybox.v1.DelResponse
-	(*ExpireResponse)(nil),           // 53: tallybox.v1.ExpireResponse
-	(*TTLResponse)(nil),              // 54: tallybox.v1.TTLResponse
-	(*InspectResponse)(nil),          // 55: tallybox.v1.InspectResponse
-	(*ScanResponse)(nil),             // 56: tallybox.v1.ScanResponse
-	(*RemovePrefixResponse)(nil),     // 57: tallybox.v1.RemovePrefixResponse
-	(*GetIntResponse)(nil),           // 58: tallybox.v1.GetIntResponse
-	(*IncrResponse)(nil),             // 59: tallybox.v1.IncrResponse
-	(*IncrFixedWindowResponse)(nil),  // 60: tallybox.v1.IncrFixedWindowResponse
-	(*RateLimitResponse)(nil),        // 61: tallybox.v1.RateLimitResponse
-	(*InspectRateLimitResponse)(nil), // 62: tallybox.v1.InspectRateLimitResponse
-	(*ResetRateLimitResponse)(nil),   // 63: tallybox.v1.ResetRateLimitResponse
-	(*AcquireResponse)(nil),          // 64: tallybox.v1.AcquireResponse
-	(*ReleaseResponse)(nil),          // 65: tallybox.v1.ReleaseResponse
-	(*ZAddResponse)(nil),             // 66: tallybox.v1.ZAddResponse
-	(*ZIncrByResponse)(nil),          // 67: tallybox.v1.ZIncrByResponse
-	(*ZRankResponse)(nil),            // 68: tallybox.v1.ZRankResponse
-	(*ZCardResponse)(nil),            // 69: tallybox.v1.ZCardResponse
-	(*ZRangeResponse)(nil),           // 70: tallybox.v1.ZRangeResponse
-	(*ZRangeByScoreResponse)(nil),    // 71: tallybox.v1.ZRangeByScoreResponse
-	(*ZRemResponse)(nil),             // 72: tallybox.v1.ZRemResponse
-	(*ZRemRangeByScoreResponse)(nil), // 73: tallybox.v1.ZRemRangeByScoreResponse
-	(*ZRemRangeByRankResponse)(nil),  // 74: tallybox.v1.ZRemRangeByRankResponse
-	(*HGetResponse)(nil),             // 75: tallybox.v1.HGetResponse
-	(*HGetAllResponse)(nil),          // 76: tallybox.v1.HGetAllResponse
-	(*HSetResponse)(nil),             // 77: tallybox.v1.HSetResponse
-	(*HDelResponse)(nil),             // 78: tallybox.v1.HDelResponse
-	(*GetOrLeaseResponse)(nil),       // 79: tallybox.v1.GetOrLeaseResponse
-	(*FillResponse)(nil),             // 80: tallybox.v1.FillResponse
-	(*RenewLeaseResponse)(nil),       // 81: tallybox.v1.RenewLeaseResponse
-	(*ReleaseLeaseResponse)(nil),     // 82: tallybox.v1.ReleaseLeaseResponse
-	(*InvalidateTagsResponse)(nil),   // 83: tallybox.v1.InvalidateTagsResponse
-	(*PublishResponse)(nil),          // 84: tallybox.v1.PublishResponse
-	(*SubscribeResponse)(nil),        // 85: tallybox.v1.SubscribeResponse
-	(*BatchResponse)(nil),            // 86: tallybox.v1.BatchResponse
-	(*PipelineResponse)(nil),         // 87: tallybox.v1.PipelineResponse
-	(*TransactionResponse)(nil),      // 88: tallybox.v1.TransactionResponse
-	(*StatusResponse)(nil),           // 89: tallybox.v1.StatusResponse
+	(*TopRequest)(nil),               // 45: tallybox.v1.TopRequest
+	(*GetResponse)(nil),              // 46: tallybox.v1.GetResponse
+	(*MGetResponse)(nil),             // 47: tallybox.v1.MGetResponse
+	(*GetExResponse)(nil),            // 48: tallybox.v1.GetExResponse
+	(*GetDelResponse)(nil),           // 49: tallybox.v1.GetDelResponse
+	(*SetResponse)(nil),              // 50: tallybox.v1.SetResponse
+	(*SetNXResponse)(nil),            // 51: tallybox.v1.SetNXResponse
+	(*SetXXResponse)(nil),            // 52: tallybox.v1.SetXXResponse
+	(*DelResponse)(nil),              // 53: tallybox.v1.DelResponse
+	(*ExpireResponse)(nil),           // 54: tallybox.v1.ExpireResponse
+	(*TTLResponse)(nil),              // 55: tallybox.v1.TTLResponse
+	(*InspectResponse)(nil),          // 56: tallybox.v1.InspectResponse
+	(*ScanResponse)(nil),             // 57: tallybox.v1.ScanResponse
+	(*RemovePrefixResponse)(nil),     // 58: tallybox.v1.RemovePrefixResponse
+	(*GetIntResponse)(nil),           // 59: tallybox.v1.GetIntResponse
+	(*IncrResponse)(nil),             // 60: tallybox.v1.IncrResponse
+	(*IncrFixedWindowResponse)(nil),  // 61: tallybox.v1.IncrFixedWindowResponse
+	(*RateLimitResponse)(nil),        // 62: tallybox.v1.RateLimitResponse
+	(*InspectRateLimitResponse)(nil), // 63: tallybox.v1.InspectRateLimitResponse
+	(*ResetRateLimitResponse)(nil),   // 64: tallybox.v1.ResetRateLimitResponse
+	(*AcquireResponse)(nil),          // 65: tallybox.v1.AcquireResponse
+	(*ReleaseResponse)(nil),          // 66: tallybox.v1.ReleaseResponse
+	(*ZAddResponse)(nil),             // 67: tallybox.v1.ZAddResponse
+	(*ZIncrByResponse)(nil),          // 68: tallybox.v1.ZIncrByResponse
+	(*ZRankResponse)(nil),            // 69: tallybox.v1.ZRankResponse
+	(*ZCardResponse)(nil),            // 70: tallybox.v1.ZCardResponse
+	(*ZRangeResponse)(nil),           // 71: tallybox.v1.ZRangeResponse
+	(*ZRangeByScoreResponse)(nil),    // 72: tallybox.v1.ZRangeByScoreResponse
+	(*ZRemResponse)(nil),             // 73: tallybox.v1.ZRemResponse
+	(*ZRemRangeByScoreResponse)(nil), // 74: tallybox.v1.ZRemRangeByScoreResponse
+	(*ZRemRangeByRankResponse)(nil),  // 75: tallybox.v1.ZRemRangeByRankResponse
+	(*HGetResponse)(nil),             // 76: tallybox.v1.HGetResponse
+	(*HGetAllResponse)(nil),          // 77: tallybox.v1.HGetAllResponse
+	(*HSetResponse)(nil),             // 78: tallybox.v1.HSetResponse
+	(*HDelResponse)(nil),             // 79: tallybox.v1.HDelResponse
+	(*GetOrLeaseResponse)(nil),       // 80: tallybox.v1.GetOrLeaseResponse
+	(*FillResponse)(nil),             // 81: tallybox.v1.FillResponse
+	(*RenewLeaseResponse)(nil),       // 82: tallybox.v1.RenewLeaseResponse
+	(*ReleaseLeaseResponse)(nil),     // 83: tallybox.v1.ReleaseLeaseResponse
+	(*InvalidateTagsResponse)(nil),   // 84: tallybox.v1.InvalidateTagsResponse
+	(*PublishResponse)(nil),          // 85: tallybox.v1.PublishResponse
+	(*SubscribeResponse)(nil),        // 86: tallybox.v1.SubscribeResponse
+	(*BatchResponse)(nil),            // 87: tallybox.v1.BatchResponse
+	(*PipelineResponse)(nil),         // 88: tallybox.v1.PipelineResponse
+	(*TransactionResponse)(nil),      // 89: tallybox.v1.TransactionResponse
+	(*StatusResponse)(nil),           // 90: tallybox.v1.StatusResponse
+	(*TopResponse)(nil),              // 91: tallybox.v1.TopResponse
 }
 var file_tallybox_v1_service_proto_depIdxs = []int32{
 	0,  // 0: tallybox.v1.CacheService.Get:input_type -> tallybox.v1.GetRequest
@@ -214,53 +217,55 @@ var file_tallybox_v1_service_proto_depIdxs = []int32{
 	42, // 42: tallybox.v1.CacheService.Pipeline:input_type -> tallybox.v1.PipelineRequest
 	43, // 43: tallybox.v1.CacheService.Transaction:input_type -> tallybox.v1.TransactionRequest
 	44, // 44: tallybox.v1.AdminService.Status:input_type -> tallybox.v1.StatusRequest
-	45, // 45: tallybox.v1.CacheService.Get:output_type -> tallybox.v1.GetResponse
-	46, // 46: tallybox.v1.CacheService.MGet:output_type -> tallybox.v1.MGetResponse
-	47, // 47: tallybox.v1.CacheService.GetEx:output_type -> tallybox.v1.GetExResponse
-	48, // 48: tallybox.v1.CacheService.GetDel:output_type -> tallybox.v1.GetDelResponse
-	49, // 49: tallybox.v1.CacheService.Set:output_type -> tallybox.v1.SetResponse
-	50, // 50: tallybox.v1.CacheService.SetNX:output_type -> tallybox.v1.SetNXResponse
-	51, // 51: tallybox.v1.CacheService.SetXX:output_type -> tallybox.v1.SetXXResponse
-	52, // 52: tallybox.v1.CacheService.Del:output_type -> tallybox.v1.DelResponse
-	53, // 53: tallybox.v1.CacheService.Expire:output_type -> tallybox.v1.ExpireResponse
-	54, // 54: tallybox.v1.CacheService.TTL:output_type -> tallybox.v1.TTLResponse
-	55, // 55: tallybox.v1.CacheService.Inspect:output_type -> tallybox.v1.InspectResponse
-	56, // 56: tallybox.v1.CacheService.Scan:output_type -> tallybox.v1.ScanResponse
-	57, // 57: tallybox.v1.CacheService.RemovePrefix:output_type -> tallybox.v1.RemovePrefixResponse
-	58, // 58: tallybox.v1.CacheService.GetInt:output_type -> tallybox.v1.GetIntResponse
-	59, // 59: tallybox.v1.CacheService.Incr:output_type -> tallybox.v1.IncrResponse
-	60, // 60: tallybox.v1.CacheService.IncrFixedWindow:output_type -> tallybox.v1.IncrFixedWindowResponse
-	61, // 61: tallybox.v1.CacheService.RateLimit:output_type -> tallybox.v1.RateLimitResponse
-	62, // 62: tallybox.v1.CacheService.InspectRateLimit:output_type -> tallybox.v1.InspectRateLimitResponse
-	63, // 63: tallybox.v1.CacheService.ResetRateLimit:output_type -> tallybox.v1.ResetRateLimitResponse
-	64, // 64: tallybox.v1.CacheService.Acquire:output_type -> tallybox.v1.AcquireResponse
-	65, // 65: tallybox.v1.CacheService.Release:output_type -> tallybox.v1.ReleaseResponse
-	66, // 66: tallybox.v1.CacheService.ZAdd:output_type -> tallybox.v1.ZAddResponse
-	67, // 67: tallybox.v1.CacheService.ZIncrBy:output_type -> tallybox.v1.ZIncrByResponse
-	68, // 68: tallybox.v1.CacheService.ZRank:output_type -> tallybox.v1.ZRankResponse
-	69, // 69: tallybox.v1.CacheService.ZCard:output_type -> tallybox.v1.ZCardResponse
-	70, // 70: tallybox.v1.CacheService.ZRange:output_type -> tallybox.v1.ZRangeResponse
-	71, // 71: tallybox.v1.CacheService.ZRangeByScore:output_type -> tallybox.v1.ZRangeByScoreResponse
-	72, // 72: tallybox.v1.CacheService.ZRem:output_type -> tallybox.v1.ZRemResponse
-	73, // 73: tallybox.v1.CacheService.ZRemRangeByScore:output_type -> tallybox.v1.ZRemRangeByScoreResponse
-	74, // 74: tallybox.v1.CacheService.ZRemRangeByRank:output_type -> tallybox.v1.ZRemRangeByRankResponse
-	75, // 75: tallybox.v1.CacheService.HGet:output_type -> tallybox.v1.HGetResponse
-	76, // 76: tallybox.v1.CacheService.HGetAll:output_type -> tallybox.v1.HGetAllResponse
-	77, // 77: tallybox.v1.CacheService.HSet:output_type -> tallybox.v1.HSetResponse
-	78, // 78: tallybox.v1.CacheService.HDel:output_type -> tallybox.v1.HDelResponse
-	79, // 79: tallybox.v1.CacheService.GetOrLease:output_type -> tallybox.v1.GetOrLeaseResponse
-	80, // 80: tallybox.v1.CacheService.Fill:output_type -> tallybox.v1.FillResponse
-	81, // 81: tallybox.v1.CacheService.RenewLease:output_type -> tallybox.v1.RenewLeaseResponse
-	82, // 82: tallybox.v1.CacheService.ReleaseLease:output_type -> tallybox.v1.ReleaseLeaseResponse
-	83, // 83: tallybox.v1.CacheService.InvalidateTags:output_type -> tallybox.v1.InvalidateTagsResponse
-	84, // 84: tallybox.v1.CacheService.Publish:output_type -> tallybox.v1.PublishResponse
-	85, // 85: tallybox.v1.CacheService.Subscribe:output_type -> tallybox.v1.SubscribeResponse
-	86, // 86: tallybox.v1.CacheService.Batch:output_type -> tallybox.v1.BatchResponse
-	87, // 87: tallybox.v1.CacheService.Pipeline:output_type -> tallybox.v1.PipelineResponse
-	88, // 88: tallybox.v1.CacheService.Transaction:output_type -> tallybox.v1.TransactionResponse
-	89, // 89: tallybox.v1.AdminService.Status:output_type -> tallybox.v1.StatusResponse
-	45, // [45:90] is the sub-list for method output_type
-	0,  // [0:45] is the sub-list for method input_type
+	45, // 45: tallybox.v1.AdminService.Top:input_type -> tallybox.v1.TopRequest
+	46, // 46: tallybox.v1.CacheService.Get:output_type -> tallybox.v1.GetResponse
+	47, // 47: tallybox.v1.CacheService.MGet:output_type -> tallybox.v1.MGetResponse
+	48, // 48: tallybox.v1.CacheService.GetEx:output_type -> tallybox.v1.GetExResponse
+	49, // 49: tallybox.v1.CacheService.GetDel:output_type -> tallybox.v1.GetDelResponse
+	50, // 50: tallybox.v1.CacheService.Set:output_type -> tallybox.v1.SetResponse
+	51, // 51: tallybox.v1.CacheService.SetNX:output_type -> tallybox.v1.SetNXResponse
+	52, // 52: tallybox.v1.CacheService.SetXX:output_type -> tallybox.v1.SetXXResponse
+	53, // 53: tallybox.v1.CacheService.Del:output_type -> tallybox.v1.DelResponse
+	54, // 54: tallybox.v1.CacheService.Expire:output_type -> tallybox.v1.ExpireResponse
+	55, // 55: tallybox.v1.CacheService.TTL:output_type -> tallybox.v1.TTLResponse
+	56, // 56: tallybox.v1.CacheService.Inspect:output_type -> tallybox.v1.InspectResponse
+	57, // 57: tallybox.v1.CacheService.Scan:output_type -> tallybox.v1.ScanResponse
+	58, // 58: tallybox.v1.CacheService.RemovePrefix:output_type -> tallybox.v1.RemovePrefixResponse
+	59, // 59: tallybox.v1.CacheService.GetInt:output_type -> tallybox.v1.GetIntResponse
+	60, // 60: tallybox.v1.CacheService.Incr:output_type -> tallybox.v1.IncrResponse
+	61, // 61: tallybox.v1.CacheService.IncrFixedWindow:output_type -> tallybox.v1.IncrFixedWindowResponse
+	62, // 62: tallybox.v1.CacheService.RateLimit:output_type -> tallybox.v1.RateLimitResponse
+	63, // 63: tallybox.v1.CacheService.InspectRateLimit:output_type -> tallybox.v1.InspectRateLimitResponse
+	64, // 64: tallybox.v1.CacheService.ResetRateLimit:output_type -> tallybox.v1.ResetRateLimitResponse
+	65, // 65: tallybox.v1.CacheService.Acquire:output_type -> tallybox.v1.AcquireResponse
+	66, // 66: tallybox.v1.CacheService.Release:output_type -> tallybox.v1.ReleaseResponse
+	67, // 67: tallybox.v1.CacheService.ZAdd:output_type -> tallybox.v1.ZAddResponse
+	68, // 68: tallybox.v1.CacheService.ZIncrBy:output_type -> tallybox.v1.ZIncrByResponse
+	69, // 69: tallybox.v1.CacheService.ZRank:output_type -> tallybox.v1.ZRankResponse
+	70, // 70: tallybox.v1.CacheService.ZCard:output_type -> tallybox.v1.ZCardResponse
+	71, // 71: tallybox.v1.CacheService.ZRange:output_type -> tallybox.v1.ZRangeResponse
+	72, // 72: tallybox.v1.CacheService.ZRangeByScore:output_type -> tallybox.v1.ZRangeByScoreResponse
+	73, // 73: tallybox.v1.CacheService.ZRem:output_type -> tallybox.v1.ZRemResponse
+	74, // 74: tallybox.v1.CacheService.ZRemRangeByScore:output_type -> tallybox.v1.ZRemRangeByScoreResponse
+	75, // 75: tallybox.v1.CacheService.ZRemRangeByRank:output_type -> tallybox.v1.ZRemRangeByRankResponse
+	76, // 76: tallybox.v1.CacheService.HGet:output_type -> tallybox.v1.HGetResponse
+	77, // 77: tallybox.v1.CacheService.HGetAll:output_type -> tallybox.v1.HGetAllResponse
+	78, // 78: tallybox.v1.CacheService.HSet:output_type -> tallybox.v1.HSetResponse
+	79, // 79: tallybox.v1.CacheService.HDel:output_type -> tallybox.v1.HDelResponse
+	80, // 80: tallybox.v1.CacheService.GetOrLease:output_type -> tallybox.v1.GetOrLeaseResponse
+	81, // 81: tallybox.v1.CacheService.Fill:output_type -> tallybox.v1.FillResponse
+	82, // 82: tallybox.v1.CacheService.RenewLease:output_type -> tallybox.v1.RenewLeaseResponse
+	83, // 83: tallybox.v1.CacheService.ReleaseLease:output_type -> tallybox.v1.ReleaseLeaseResponse
+	84, // 84: tallybox.v1.CacheService.InvalidateTags:output_type -> tallybox.v1.InvalidateTagsResponse
+	85, // 85: tallybox.v1.CacheService.Publish:output_type -> tallybox.v1.PublishResponse
+	86, // 86: tallybox.v1.CacheService.Subscribe:output_type -> tallybox.v1.SubscribeResponse
+	87, // 87: tallybox.v1.CacheService.Batch:output_type -> tallybox.v1.BatchResponse
+	88, // 88: tallybox.v1.CacheService.Pipeline:output_type -> tallybox.v1.PipelineResponse
+	89, // 89: tallybox.v1.CacheService.Transaction:output_type -> tallybox.v1.TransactionResponse
+	90, // 90: tallybox.v1.AdminService.Status:output_type -> tallybox.v1.StatusResponse
+	91, // 91: tallybox.v1.AdminService.Top:output_type -> tallybox.v1.TopResponse
+	46, // [46:92] is the sub-list for method output_type
+	0,  // [0:46] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name

@@ -2012,6 +2012,7 @@ var CacheService_ServiceDesc = grpc.ServiceDesc{
 
 const (
 	AdminService_Status_FullMethodName = "/tallybox.v1.AdminService/Status"
+	AdminService_Top_FullMethodName    = "/tallybox.v1.AdminService/Top"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -2023,6 +2024,9 @@ type AdminServiceClient interface {
 	// Reports the version, and each backend as of its latest health check. It changes nothing, and
 	// answers while Redis is away.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
+	// Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+	// It shows only the caller's namespaces, and does not ask Redis.
+	Top(ctx context.Context, in *TopRequest, opts ...grpc.CallOption) (*TopResponse, error)
 }
 
 type adminServiceClient struct {
@@ -2043,6 +2047,16 @@ func (c *adminServiceClient) Status(ctx context.Context, in *StatusRequest, opts
 	return out, nil
 }
 
+func (c *adminServiceClient) Top(ctx context.Context, in *TopRequest, opts ...grpc.CallOption) (*TopResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TopResponse)
+	err := c.cc.Invoke(ctx, AdminService_Top_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AdminServiceServer is the server API for AdminService service.
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
@@ -2052,6 +2066,9 @@ type AdminServiceServer interface {
 	// Reports the version, and each backend as of its latest health check. It changes nothing, and
 	// answers while Redis is away.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)
+	// Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+	// It shows only the caller's namespaces, and does not ask Redis.
+	Top(context.Context, *TopRequest) (*TopResponse, error)
 	mustEmbedUnimplementedAdminServiceServer()
 }
 
@@ -2064,6 +2081,9 @@ type UnimplementedAdminServiceServer struct{}
 
 func (UnimplementedAdminServiceServer) Status(context.Context, *StatusRequest) (*StatusResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
+}
+func (UnimplementedAdminServiceServer) Top(context.Context, *TopRequest) (*TopResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Top not implemented")
 }
 func (UnimplementedAdminServiceServer) mustEmbedUnimplementedAdminServiceServer() {}
 func (UnimplementedAdminServiceServer) testEmbeddedByValue()                      {}
@@ -2104,6 +2124,24 @@ func _AdminService_Status_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_Top_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TopRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).Top(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_Top_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).Top(ctx, req.(*TopRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AdminService_ServiceDesc is the grpc.ServiceDesc for AdminService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -2114,6 +2152,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Status",
 			Handler:    _AdminService_Status_Handler,
+		},
+		{
+			MethodName: "Top",
+			Handler:    _AdminService_Top_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -73,14 +73,25 @@ class BackendStatus(_message.Message):
     ACTIVE_FIELD_NUMBER: _builtins.int
     HEALTHY_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
+    CONFIRMING_REPLICAS_FIELD_NUMBER: _builtins.int
+    EVICTION_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the settings give it."""
     active: _builtins.bool
-    """Whether calls go to it now. One backend is active at a time."""
+    """Whether calls go to it now. One backend of each group is active at a time."""
     healthy: _builtins.bool
     """Whether it passes its health checks. One that answers reads but takes no writes does not."""
     last_error: _builtins.str
     """Why a health check of it last failed. Empty if there is no failure to report."""
+    confirming_replicas: _builtins.int
+    """How many replicas confirm each write now; on a cluster, the fewest of any shard."""
+    eviction: _builtins.str
+    """Redis's eviction policy if it has a memory limit and evicts, `none` if it does not, or `unknown`
+    if it does not say.
+    """
+    group: _builtins.str
+    """The backends of one group fail over to each other."""
     def __init__(
         self,
         *,
@@ -88,11 +99,106 @@ class BackendStatus(_message.Message):
         active: _builtins.bool = ...,
         healthy: _builtins.bool = ...,
         last_error: _builtins.str = ...,
+        confirming_replicas: _builtins.int = ...,
+        eviction: _builtins.str = ...,
+        group: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "healthy", b"healthy", "last_error", b"last_error", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "confirming_replicas", b"confirming_replicas", "eviction", b"eviction", "group", b"group", "healthy", b"healthy", "last_error", b"last_error", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BackendStatus: _TypeAlias = BackendStatus  # noqa: Y015
+
+@_typing.final
+class TopRequest(_message.Message):
+    """Asks for the busiest keys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """Empty means all of the caller's namespaces."""
+    limit: _builtins.int
+    """The length of each list, up to 100. Zero means 10."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TopRequest: _TypeAlias = TopRequest  # noqa: Y015
+
+@_typing.final
+class TopResponse(_message.Message):
+    """Estimates, largest first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BY_CALLS_FIELD_NUMBER: _builtins.int
+    BY_BYTES_FIELD_NUMBER: _builtins.int
+    BY_DENIALS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def by_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopEntry]:
+        """The keys that the most operations named."""
+
+    @_builtins.property
+    def by_bytes(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopEntry]:
+        """The keys to and from which the most bytes went."""
+
+    @_builtins.property
+    def by_denials(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopEntry]:
+        """The keys of the rate limits that denied the most calls."""
+
+    def __init__(
+        self,
+        *,
+        by_calls: _abc.Iterable[Global___TopEntry] | None = ...,
+        by_bytes: _abc.Iterable[Global___TopEntry] | None = ...,
+        by_denials: _abc.Iterable[Global___TopEntry] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_bytes", b"by_bytes", "by_calls", b"by_calls", "by_denials", b"by_denials"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TopResponse: _TypeAlias = TopResponse  # noqa: Y015
+
+@_typing.final
+class TopEntry(_message.Message):
+    """One key, and how busy it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    PER_SECOND_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace that it is in."""
+    key: _builtins.str
+    """A key that is longer than about 500 bytes is cut short."""
+    per_second: _builtins.float
+    """Operations, bytes or denials in each second."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        key: _builtins.str = ...,
+        per_second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "namespace", b"namespace", "per_second", b"per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TopEntry: _TypeAlias = TopEntry  # noqa: Y015

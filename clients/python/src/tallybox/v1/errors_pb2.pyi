@@ -61,19 +61,24 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_REDIS_UNAVAILABLE: _ErrorReason.ValueType  # 16
     """UNAVAILABLE. Redis is out of reach. Repeating the call is safe."""
     ERROR_REASON_OVERLOADED: _ErrorReason.ValueType  # 17
-    """UNAVAILABLE. The server is at the cap that the metadata `setting` names. Repeating the call
-    after a pause is safe.
+    """UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
+    metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
+    the pause in the trailer `grpc-retry-pushback-ms`.
     """
     ERROR_REASON_SHUTTING_DOWN: _ErrorReason.ValueType  # 18
-    """UNAVAILABLE. This replica is stopping. Repeating the call on a new connection is safe."""
+    """UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the
+    call, or the stream's unanswered messages, is safe.
+    """
     ERROR_REASON_OUTCOME_UNKNOWN: _ErrorReason.ValueType  # 19
     """UNKNOWN. A write with no `request_id` was sent to Redis, and its reply was lost or came too
-    late. It may have been applied.
+    late, or the replicas did not confirm it. It may have been applied.
     """
     ERROR_REASON_DEADLINE_EXCEEDED: _ErrorReason.ValueType  # 20
     """DEADLINE_EXCEEDED. The caller's deadline passed. A write may have been applied."""
     ERROR_REASON_UNKNOWN_POLICY: _ErrorReason.ValueType  # 21
     """NOT_FOUND. The server's settings have no such policy for this namespace."""
+    ERROR_REASON_UNKNOWN_ENCODING: _ErrorReason.ValueType  # 22
+    """UNIMPLEMENTED. The request is compressed, and not with gzip."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. On the wire a reason is a string: its name here without `ERROR_REASON_`, such
@@ -120,17 +125,22 @@ credential has.
 ERROR_REASON_REDIS_UNAVAILABLE: ErrorReason.ValueType  # 16
 """UNAVAILABLE. Redis is out of reach. Repeating the call is safe."""
 ERROR_REASON_OVERLOADED: ErrorReason.ValueType  # 17
-"""UNAVAILABLE. The server is at the cap that the metadata `setting` names. Repeating the call
-after a pause is safe.
+"""UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
+metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
+the pause in the trailer `grpc-retry-pushback-ms`.
 """
 ERROR_REASON_SHUTTING_DOWN: ErrorReason.ValueType  # 18
-"""UNAVAILABLE. This replica is stopping. Repeating the call on a new connection is safe."""
+"""UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the
+call, or the stream's unanswered messages, is safe.
+"""
 ERROR_REASON_OUTCOME_UNKNOWN: ErrorReason.ValueType  # 19
 """UNKNOWN. A write with no `request_id` was sent to Redis, and its reply was lost or came too
-late. It may have been applied.
+late, or the replicas did not confirm it. It may have been applied.
 """
 ERROR_REASON_DEADLINE_EXCEEDED: ErrorReason.ValueType  # 20
 """DEADLINE_EXCEEDED. The caller's deadline passed. A write may have been applied."""
 ERROR_REASON_UNKNOWN_POLICY: ErrorReason.ValueType  # 21
 """NOT_FOUND. The server's settings have no such policy for this namespace."""
+ERROR_REASON_UNKNOWN_ENCODING: ErrorReason.ValueType  # 22
+"""UNIMPLEMENTED. The request is compressed, and not with gzip."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tallybox/v1/keys.proto\x12\x0btallybox.v1\x1a\x1egoogle/protobuf/duration.proto\"N\n\nDelRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x12\n\x08if_value\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07if_text\x18\x03 \x01(\tH\x00\x42\x0b\n\tcondition\"\x1e\n\x0b\x44\x65lResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x03\"\x8b\x01\n\rExpireRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tno_expiry\x18\x03 \x01(\x08\x12\x12\n\x08if_value\x18\x04 \x01(\x0cH\x00\x12\x11\n\x07if_text\x18\x05 \x01(\tH\x00\x42\x0b\n\tcondition\"!\n\x0e\x45xpireResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x08\"\x19\n\nTTLRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"[\n\x0bTTLResponse\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.tallybox.v1.TTLState\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"f\n\x0fInspectResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06length\x18\x03 \x01(\x03\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"D\n\x0bScanRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"5\n\x0cScanResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x13RemovePrefixRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"\'\n\x14RemovePrefixResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x03*l\n\x08TTLState\x12\x19\n\x15TTL_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11TTL_STATE_MISSING\x10\x01\x12\x17\n\x13TTL_STATE_NO_EXPIRY\x10\x02\x12\x15\n\x11TTL_STATE_EXPIRES\x10\x03\x42K\n\x0eio.tallybox.v1P\x01Z7github.com/tallybox/tallybox/gen/tallybox/v1;tallyboxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tallybox/v1/keys.proto\x12\x0btallybox.v1\x1a\x1egoogle/protobuf/duration.proto\"N\n\nDelRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x12\n\x08if_value\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07if_text\x18\x03 \x01(\tH\x00\x42\x0b\n\tcondition\"\x1e\n\x0b\x44\x65lResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x03\"\x8b\x01\n\rExpireRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tno_expiry\x18\x03 \x01(\x08\x12\x12\n\x08if_value\x18\x04 \x01(\x0cH\x00\x12\x11\n\x07if_text\x18\x05 \x01(\tH\x00\x42\x0b\n\tcondition\"!\n\x0e\x45xpireResponse\x12\x0f\n\x07\x61pplied\x18\x01 \x01(\x08\"\x19\n\nTTLRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"[\n\x0bTTLResponse\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.tallybox.v1.TTLState\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"f\n\x0fInspectResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06length\x18\x03 \x01(\x03\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"D\n\x0bScanRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"5\n\x0cScanResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"f\n\x13RemovePrefixRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12\r\n\x05paged\x18\x04 \x01(\x08\x12\x12\n\npage_token\x18\x05 \x01(\t\"@\n\x14RemovePrefixResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x03\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*l\n\x08TTLState\x12\x19\n\x15TTL_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11TTL_STATE_MISSING\x10\x01\x12\x17\n\x13TTL_STATE_NO_EXPIRY\x10\x02\x12\x15\n\x11TTL_STATE_EXPIRES\x10\x03\x42K\n\x0eio.tallybox.v1P\x01Z7github.com/tallybox/tallybox/gen/tallybox/v1;tallyboxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tallybox.v1.keys_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.tallybox.v1P\001Z7github.com/tallybox/tallybox/gen/tallybox/v1;tallyboxv1'
-  _globals['_TTLSTATE']._serialized_start=850
-  _globals['_TTLSTATE']._serialized_end=958
+  _globals['_TTLSTATE']._serialized_start=910
+  _globals['_TTLSTATE']._serialized_end=1018
   _globals['_DELREQUEST']._serialized_start=71
   _globals['_DELREQUEST']._serialized_end=149
   _globals['_DELRESPONSE']._serialized_start=151
@@ -56,7 +56,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCANRESPONSE']._serialized_start=685
   _globals['_SCANRESPONSE']._serialized_end=738
   _globals['_REMOVEPREFIXREQUEST']._serialized_start=740
-  _globals['_REMOVEPREFIXREQUEST']._serialized_end=807
-  _globals['_REMOVEPREFIXRESPONSE']._serialized_start=809
-  _globals['_REMOVEPREFIXRESPONSE']._serialized_end=848
+  _globals['_REMOVEPREFIXREQUEST']._serialized_end=842
+  _globals['_REMOVEPREFIXRESPONSE']._serialized_start=844
+  _globals['_REMOVEPREFIXRESPONSE']._serialized_end=908
 # @@protoc_insertion_point(module_scope)

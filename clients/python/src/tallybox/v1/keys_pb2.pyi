@@ -347,6 +347,8 @@ class RemovePrefixRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     ALL_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    PAGED_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     prefix: _builtins.str
     """What the keys start with. It is literal text, but for one trailing `*`, which means the same
     as none.
@@ -357,16 +359,22 @@ class RemovePrefixRequest(_message.Message):
     """
     dry_run: _builtins.bool
     """Counts the keys, and removes none."""
+    paged: _builtins.bool
+    """Does a bounded part of the work, well within the deadline, and returns a token for the rest."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before, from any replica. Empty for the first."""
     def __init__(
         self,
         *,
         prefix: _builtins.str = ...,
         all: _builtins.bool = ...,
         dry_run: _builtins.bool = ...,
+        paged: _builtins.bool = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "dry_run", b"dry_run", "prefix", b"prefix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "dry_run", b"dry_run", "page_token", b"page_token", "paged", b"paged", "prefix", b"prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -379,16 +387,20 @@ class RemovePrefixResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DELETED_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     deleted: _builtins.int
-    """How many keys were removed, or would be on a dry run."""
+    """How many keys were removed, or would be on a dry run. With `paged`, by this page alone."""
+    next_page_token: _builtins.str
+    """Empty when the work is done."""
     def __init__(
         self,
         *,
         deleted: _builtins.int = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted", "next_page_token", b"next_page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

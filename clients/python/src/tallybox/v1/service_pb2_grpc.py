@@ -2129,6 +2129,11 @@ class AdminServiceStub:
                 request_serializer=tallybox_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=tallybox_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Top = channel.unary_unary(
+                '/tallybox.v1.AdminService/Top',
+                request_serializer=tallybox_dot_v1_dot_admin__pb2.TopRequest.SerializeToString,
+                response_deserializer=tallybox_dot_v1_dot_admin__pb2.TopResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -2143,6 +2148,14 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Top(self, request, context):
+        """Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+        It shows only the caller's namespaces, and does not ask Redis.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -2150,6 +2163,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=tallybox_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=tallybox_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
+            ),
+            'Top': grpc.unary_unary_rpc_method_handler(
+                    servicer.Top,
+                    request_deserializer=tallybox_dot_v1_dot_admin__pb2.TopRequest.FromString,
+                    response_serializer=tallybox_dot_v1_dot_admin__pb2.TopResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -2180,6 +2198,33 @@ class AdminService:
             '/tallybox.v1.AdminService/Status',
             tallybox_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             tallybox_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Top(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tallybox.v1.AdminService/Top',
+            tallybox_dot_v1_dot_admin__pb2.TopRequest.SerializeToString,
+            tallybox_dot_v1_dot_admin__pb2.TopResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -969,6 +969,10 @@ class AdminServiceStub:
     """Reports the version, and each backend as of its latest health check. It changes nothing, and
     answers while Redis is away.
     """
+    Top: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TopRequest, _admin_pb2.TopResponse]
+    """Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+    It shows only the caller's namespaces, and does not ask Redis.
+    """
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -978,6 +982,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     Status: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]  # type: ignore[assignment]
     """Reports the version, and each backend as of its latest health check. It changes nothing, and
     answers while Redis is away.
+    """
+    Top: _aio.UnaryUnaryMultiCallable[_admin_pb2.TopRequest, _admin_pb2.TopResponse]  # type: ignore[assignment]
+    """Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+    It shows only the caller's namespaces, and does not ask Redis.
     """
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -991,6 +999,16 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_admin_pb2.StatusResponse, _abc.Awaitable[_admin_pb2.StatusResponse]]:
         """Reports the version, and each backend as of its latest health check. It changes nothing, and
         answers while Redis is away.
+        """
+
+    @_abc_1.abstractmethod
+    def Top(
+        self,
+        request: _admin_pb2.TopRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.TopResponse, _abc.Awaitable[_admin_pb2.TopResponse]]:
+        """Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+        It shows only the caller's namespaces, and does not ask Redis.
         """
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

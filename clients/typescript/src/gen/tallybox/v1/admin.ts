@@ -20,12 +20,49 @@ export interface StatusResponse {
 export interface BackendStatus {
   /** The name that the settings give it. */
   name: string;
-  /** Whether calls go to it now. One backend is active at a time. */
+  /** Whether calls go to it now. One backend of each group is active at a time. */
   active: boolean;
   /** Whether it passes its health checks. One that answers reads but takes no writes does not. */
   healthy: boolean;
   /** Why a health check of it last failed. Empty if there is no failure to report. */
   lastError: string;
+  /** How many replicas confirm each write now; on a cluster, the fewest of any shard. */
+  confirmingReplicas: number;
+  /**
+   * Redis's eviction policy if it has a memory limit and evicts, `none` if it does not, or `unknown`
+   * if it does not say.
+   */
+  eviction: string;
+  /** The backends of one group fail over to each other. */
+  group: string;
+}
+
+/** Asks for the busiest keys. */
+export interface TopRequest {
+  /** Empty means all of the caller's namespaces. */
+  namespace: string;
+  /** The length of each list, up to 100. Zero means 10. */
+  limit: number;
+}
+
+/** Estimates, largest first. */
+export interface TopResponse {
+  /** The keys that the most operations named. */
+  byCalls: TopEntry[];
+  /** The keys to and from which the most bytes went. */
+  byBytes: TopEntry[];
+  /** The keys of the rate limits that denied the most calls. */
+  byDenials: TopEntry[];
+}
+
+/** One key, and how busy it is. */
+export interface TopEntry {
+  /** The namespace that it is in. */
+  namespace: string;
+  /** A key that is longer than about 500 bytes is cut short. */
+  key: string;
+  /** Operations, bytes or denials in each second. */
+  perSecond: number;
 }
 
 function createBaseStatusRequest(): StatusRequest {
@@ -139,7 +176,7 @@ export const StatusResponse: MessageFns<StatusResponse> = {
 };
 
 function createBaseBackendStatus(): BackendStatus {
-  return { name: "", active: false, healthy: false, lastError: "" };
+  return { name: "", active: false, healthy: false, lastError: "", confirmingReplicas: 0, eviction: "", group: "" };
 }
 
 export const BackendStatus: MessageFns<BackendStatus> = {
@@ -155,6 +192,15 @@ export const BackendStatus: MessageFns<BackendStatus> = {
     }
     if (message.lastError !== "") {
       writer.uint32(34).string(message.lastError);
+    }
+    if (message.confirmingReplicas !== 0) {
+      writer.uint32(40).int32(message.confirmingReplicas);
+    }
+    if (message.eviction !== "") {
+      writer.uint32(50).string(message.eviction);
+    }
+    if (message.group !== "") {
+      writer.uint32(58).string(message.group);
     }
     return writer;
   },
@@ -204,6 +250,30 @@ export const BackendStatus: MessageFns<BackendStatus> = {
             message.lastError = reader.string();
             continue;
           }
+          case 5: {
+            if (tag !== 40) {
+              break;
+            }
+
+            message.confirmingReplicas = reader.int32();
+            continue;
+          }
+          case 6: {
+            if (tag !== 50) {
+              break;
+            }
+
+            message.eviction = reader.string();
+            continue;
+          }
+          case 7: {
+            if (tag !== 58) {
+              break;
+            }
+
+            message.group = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -225,6 +295,234 @@ export const BackendStatus: MessageFns<BackendStatus> = {
     message.active = object.active ?? false;
     message.healthy = object.healthy ?? false;
     message.lastError = object.lastError ?? "";
+    message.confirmingReplicas = object.confirmingReplicas ?? 0;
+    message.eviction = object.eviction ?? "";
+    message.group = object.group ?? "";
+    return message;
+  },
+};
+
+function createBaseTopRequest(): TopRequest {
+  return { namespace: "", limit: 0 };
+}
+
+export const TopRequest: MessageFns<TopRequest> = {
+  encode(message: TopRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.namespace !== "") {
+      writer.uint32(10).string(message.namespace);
+    }
+    if (message.limit !== 0) {
+      writer.uint32(16).int32(message.limit);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): TopRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseTopRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.namespace = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 16) {
+              break;
+            }
+
+            message.limit = reader.int32();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<TopRequest>): TopRequest {
+    return TopRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<TopRequest>): TopRequest {
+    const message = createBaseTopRequest();
+    message.namespace = object.namespace ?? "";
+    message.limit = object.limit ?? 0;
+    return message;
+  },
+};
+
+function createBaseTopResponse(): TopResponse {
+  return { byCalls: [], byBytes: [], byDenials: [] };
+}
+
+export const TopResponse: MessageFns<TopResponse> = {
+  encode(message: TopResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    for (const v of message.byCalls) {
+      TopEntry.encode(v!, writer.uint32(10).fork()).join();
+    }
+    for (const v of message.byBytes) {
+      TopEntry.encode(v!, writer.uint32(18).fork()).join();
+    }
+    for (const v of message.byDenials) {
+      TopEntry.encode(v!, writer.uint32(26).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): TopResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseTopResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.byCalls.push(TopEntry.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.byBytes.push(TopEntry.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.byDenials.push(TopEntry.decode(reader, reader.uint32()));
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<TopResponse>): TopResponse {
+    return TopResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<TopResponse>): TopResponse {
+    const message = createBaseTopResponse();
+    message.byCalls = object.byCalls?.map((e) => TopEntry.fromPartial(e)) || [];
+    message.byBytes = object.byBytes?.map((e) => TopEntry.fromPartial(e)) || [];
+    message.byDenials = object.byDenials?.map((e) => TopEntry.fromPartial(e)) || [];
+    return message;
+  },
+};
+
+function createBaseTopEntry(): TopEntry {
+  return { namespace: "", key: "", perSecond: 0 };
+}
+
+export const TopEntry: MessageFns<TopEntry> = {
+  encode(message: TopEntry, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.namespace !== "") {
+      writer.uint32(10).string(message.namespace);
+    }
+    if (message.key !== "") {
+      writer.uint32(18).string(message.key);
+    }
+    if (message.perSecond !== 0) {
+      writer.uint32(25).double(message.perSecond);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): TopEntry {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseTopEntry();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.namespace = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 25) {
+              break;
+            }
+
+            message.perSecond = reader.double();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<TopEntry>): TopEntry {
+    return TopEntry.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<TopEntry>): TopEntry {
+    const message = createBaseTopEntry();
+    message.namespace = object.namespace ?? "";
+    message.key = object.key ?? "";
+    message.perSecond = object.perSecond ?? 0;
     return message;
   },
 };

@@ -50,20 +50,26 @@ export enum ErrorReason {
   /** REDIS_UNAVAILABLE - UNAVAILABLE. Redis is out of reach. Repeating the call is safe. */
   REDIS_UNAVAILABLE = 16,
   /**
-   * OVERLOADED - UNAVAILABLE. The server is at the cap that the metadata `setting` names. Repeating the call
-   * after a pause is safe.
+   * OVERLOADED - UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
+   * metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
+   * the pause in the trailer `grpc-retry-pushback-ms`.
    */
   OVERLOADED = 17,
-  /** SHUTTING_DOWN - UNAVAILABLE. This replica is stopping. Repeating the call on a new connection is safe. */
+  /**
+   * SHUTTING_DOWN - UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the
+   * call, or the stream's unanswered messages, is safe.
+   */
   SHUTTING_DOWN = 18,
   /**
    * OUTCOME_UNKNOWN - UNKNOWN. A write with no `request_id` was sent to Redis, and its reply was lost or came too
-   * late. It may have been applied.
+   * late, or the replicas did not confirm it. It may have been applied.
    */
   OUTCOME_UNKNOWN = 19,
   /** DEADLINE_EXCEEDED - DEADLINE_EXCEEDED. The caller's deadline passed. A write may have been applied. */
   DEADLINE_EXCEEDED = 20,
   /** UNKNOWN_POLICY - NOT_FOUND. The server's settings have no such policy for this namespace. */
   UNKNOWN_POLICY = 21,
+  /** UNKNOWN_ENCODING - UNIMPLEMENTED. The request is compressed, and not with gzip. */
+  UNKNOWN_ENCODING = 22,
   UNRECOGNIZED = -1,
 }

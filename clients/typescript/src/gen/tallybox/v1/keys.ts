@@ -130,12 +130,18 @@ export interface RemovePrefixRequest {
   all: boolean;
   /** Counts the keys, and removes none. */
   dryRun: boolean;
+  /** Does a bounded part of the work, well within the deadline, and returns a token for the rest. */
+  paged: boolean;
+  /** The `next_page_token` of the page before, from any replica. Empty for the first. */
+  pageToken: string;
 }
 
 /** The outcome of a RemovePrefix. */
 export interface RemovePrefixResponse {
-  /** How many keys were removed, or would be on a dry run. */
+  /** How many keys were removed, or would be on a dry run. With `paged`, by this page alone. */
   deleted: bigint;
+  /** Empty when the work is done. */
+  nextPageToken: string;
 }
 
 function createBaseDelRequest(): DelRequest {
@@ -851,7 +857,7 @@ export const ScanResponse: MessageFns<ScanResponse> = {
 };
 
 function createBaseRemovePrefixRequest(): RemovePrefixRequest {
-  return { prefix: "", all: false, dryRun: false };
+  return { prefix: "", all: false, dryRun: false, paged: false, pageToken: "" };
 }
 
 export const RemovePrefixRequest: MessageFns<RemovePrefixRequest> = {
@@ -864,6 +870,12 @@ export const RemovePrefixRequest: MessageFns<RemovePrefixRequest> = {
     }
     if (message.dryRun !== false) {
       writer.uint32(24).bool(message.dryRun);
+    }
+    if (message.paged !== false) {
+      writer.uint32(32).bool(message.paged);
+    }
+    if (message.pageToken !== "") {
+      writer.uint32(42).string(message.pageToken);
     }
     return writer;
   },
@@ -905,6 +917,22 @@ export const RemovePrefixRequest: MessageFns<RemovePrefixRequest> = {
             message.dryRun = reader.bool();
             continue;
           }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.paged = reader.bool();
+            continue;
+          }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.pageToken = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -925,12 +953,14 @@ export const RemovePrefixRequest: MessageFns<RemovePrefixRequest> = {
     message.prefix = object.prefix ?? "";
     message.all = object.all ?? false;
     message.dryRun = object.dryRun ?? false;
+    message.paged = object.paged ?? false;
+    message.pageToken = object.pageToken ?? "";
     return message;
   },
 };
 
 function createBaseRemovePrefixResponse(): RemovePrefixResponse {
-  return { deleted: 0n };
+  return { deleted: 0n, nextPageToken: "" };
 }
 
 export const RemovePrefixResponse: MessageFns<RemovePrefixResponse> = {
@@ -940,6 +970,9 @@ export const RemovePrefixResponse: MessageFns<RemovePrefixResponse> = {
         throw new globalThis.Error("value provided for field message.deleted of type int64 too large");
       }
       writer.uint32(8).int64(message.deleted);
+    }
+    if (message.nextPageToken !== "") {
+      writer.uint32(18).string(message.nextPageToken);
     }
     return writer;
   },
@@ -965,6 +998,14 @@ export const RemovePrefixResponse: MessageFns<RemovePrefixResponse> = {
             message.deleted = reader.int64() as bigint;
             continue;
           }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.nextPageToken = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -983,6 +1024,7 @@ export const RemovePrefixResponse: MessageFns<RemovePrefixResponse> = {
   fromPartial(object: DeepPartial<RemovePrefixResponse>): RemovePrefixResponse {
     const message = createBaseRemovePrefixResponse();
     message.deleted = (object.deleted !== undefined && object.deleted !== null) ? BigInt(object.deleted) : 0n;
+    message.nextPageToken = object.nextPageToken ?? "";
     return message;
   },
 };

@@ -2,7 +2,7 @@
 // source: tallybox/v1/service.proto
 
 /* eslint-disable */
-import { StatusRequest, StatusResponse } from "./admin.js";
+import { StatusRequest, StatusResponse, TopRequest, TopResponse } from "./admin.js";
 import {
   BatchRequest,
   BatchResponse,
@@ -689,6 +689,18 @@ export const AdminServiceDefinition = {
       requestType: StatusRequest as typeof StatusRequest,
       requestStream: false,
       responseType: StatusResponse as typeof StatusResponse,
+      responseStream: false,
+      options: {},
+    },
+    /**
+     * Names the busiest keys and the most denied subjects of about the last minute, on this replica.
+     * It shows only the caller's namespaces, and does not ask Redis.
+     */
+    top: {
+      name: "Top",
+      requestType: TopRequest as typeof TopRequest,
+      requestStream: false,
+      responseType: TopResponse as typeof TopResponse,
       responseStream: false,
       options: {},
     },
