@@ -3,7 +3,7 @@
   <modelVersion>4.0.0</modelVersion>
   <groupId>io.tallybox</groupId>
   <artifactId>tallybox-client</artifactId>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>The client of Tallybox, a cache-and-counter service in front of Redis or Valkey</description>
   <licenses>
     <license>

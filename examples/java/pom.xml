@@ -15,7 +15,7 @@
     <dependency>
       <groupId>io.tallybox</groupId>
       <artifactId>tallybox-client</artifactId>
-      <version>0.1.0</version>
+      <version>0.2.0</version>
     </dependency>
     <dependency>
       <groupId>io.opentelemetry</groupId>

@@ -52,9 +52,7 @@ export class Batcher {
     this.#queue = [];
     for (let start = 0; start < queue.length; start += MAX_OPERATIONS) {
       const calls = queue.slice(start, start + MAX_OPERATIONS);
-      // A lone call is not worth opening a stream for.
-      const together = calls.length > 1 || this.#pipelines.hasIdleStream;
-      const request = together && !this.connection.closed && pack(calls);
+      const request = this.#pipelines.suits(calls.length) && !this.connection.closed && pack(calls);
       if (request) this.#sendBatch(calls, request);
       else calls.forEach(this.#sendAlone);
     }

@@ -80,11 +80,15 @@ class Stream {
 
 export class Pipelines {
   readonly #idle = new Set<Stream>();
+  #lastDeparture = -Infinity;
 
   constructor(private readonly connection: Connection) {}
 
-  get hasIdleStream(): boolean {
-    return this.#idle.size > 0;
+  /** Notes that calls are about to leave. One call after a quiet spell is not worth a stream. */
+  suits(calls: number): boolean {
+    const previous = this.#lastDeparture;
+    this.#lastDeparture = performance.now();
+    return calls > 1 || this.#idle.size > 0 || this.#lastDeparture - previous < MAX_IDLE;
   }
 
   /** Sends a `PipelineRequest`. `deadline` is on the clock of `performance.now`. */
