@@ -14,9 +14,12 @@ use crate::{
     error::{Error, Result},
 };
 
-/// A call's first bytes are not counted, since `max_calls` bounds them. So small calls are still
-/// served while large ones are being refused.
+/// A call's first bytes are not counted, so small calls are still served while large ones are
+/// being refused.
 pub const UNCOUNTED: usize = 4 * 1024;
+/// With more calls than this in flight, a new one counts in full, and for its task and stream too.
+const CROWD: usize = 4096;
+const CALL_UPKEEP: usize = 8 * 1024;
 
 /// A client leaves one free for every this many that it holds.
 const HELD_PER_FREE: usize = 8;
@@ -107,6 +110,15 @@ impl Account {
             account: self.clone(),
             bytes: AtomicUsize::new(0),
         }
+    }
+
+    /// The charge of a call that begins.
+    pub fn charge_for_call(self: &Arc<Self>) -> Result<Charge> {
+        let charge = self.charge();
+        if self.capacity.used.of(Resource::Calls) > CROWD {
+            charge.try_add(UNCOUNTED + CALL_UPKEEP)?;
+        }
+        Ok(charge)
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {
@@ -201,4 +213,23 @@ impl Drop for Charge {
 /// How many of `more` bytes are counted, on top of `held`.
 fn counted(held: usize, more: usize) -> usize {
     (held + more).saturating_sub(UNCOUNTED) - held.saturating_sub(UNCOUNTED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_counts_for_itself_only_in_a_crowd() {
+        let capacity = Arc::new(Capacity::new(&Limits::defaults()));
+        let account = Account::open(capacity.clone(), Arc::default(), Arc::default());
+        let begin = |_| {
+            let permit = account.admit(Resource::Calls).unwrap();
+            (permit, account.charge_for_call().unwrap())
+        };
+
+        let _calls: Vec<_> = (0..CROWD + 2).map(begin).collect();
+
+        assert_eq!(capacity.used.of(Resource::Bytes), 2 * CALL_UPKEEP);
+    }
 }

@@ -75,7 +75,7 @@ pub enum Error {
     RedisUnavailable(Arc<str>),
     #[error("the server is overloaded: `{0}` is reached")]
     Overloaded(&'static str),
-    #[error("the server is overloaded: this client's calls are waiting too long for Redis")]
+    #[error("the server is overloaded: this client's calls are waiting too long")]
     Backlogged,
     #[error("open the stream again: {0}")]
     Reconnect(&'static str),

@@ -9,10 +9,10 @@
 //! | `cli` | Flags, variables and the settings file; signals |
 //! | `server` | Listeners, workers, connections, reloading and shutdown |
 //! | `rpc` | gRPC in and out |
-//! | `engine` | Permission, admission, records; scans, lease waits and subscriptions |
+//! | `engine` | Permission, admission, records; scans, waits and subscriptions |
 //! | `ops`, `envoy` | What each operation means, with no I/O |
 //! | `backend` | Redis in any topology: routing, order, retries and failover |
-//! | `auth`, `capacity`, `command`, `telemetry` | Clients, memory bounds, commands as data, records |
+//! | `auth`, `capacity`, `lateness`, `command`, `telemetry` | Clients, memory bounds, overload, commands as data, records |
 //! | `config`, `rule`, `duration`, `namespace`, `slot`, `error`, [`pb`] | What everything else is made of |
 
 #[cfg(feature = "client")]
@@ -40,6 +40,8 @@ mod engine;
 mod envoy;
 #[cfg(feature = "server")]
 mod error;
+#[cfg(feature = "server")]
+mod lateness;
 #[cfg(feature = "server")]
 mod namespace;
 #[cfg(feature = "server")]

@@ -23,6 +23,7 @@ use crate::{
     capacity::{Charge, UNCOUNTED},
     command::{Command, Refusal, Reply},
     error::{Error, Result},
+    lateness::Lateness,
     telemetry::{
         top::Top,
         traces::{RedisSpan, Traces},
@@ -41,6 +42,7 @@ pub struct Caller<'a> {
     pub traces: Option<&'a Traces>,
     pub top: &'a Top,
     pub charge: &'a Arc<Charge>,
+    pub lateness: &'a Lateness,
     pub worker: usize,
     pub deadline: Option<Instant>,
     pub confirm_replicas: usize,
@@ -159,9 +161,10 @@ impl<'a> Executor<'a> {
         );
         let dispatches = self.schedule.dispatch(&routes, now);
         let client = self.caller.charge.account().client_id();
+        let persists = || self.caller.lateness.persists(now, self.caller.deadline);
         let is_overloaded = |dispatch: &Dispatch<Arc<Node>>| {
             let (node, (sender, _)) = (&dispatch.receipt.node, self.choose_sender(dispatch));
-            node.sender(worker, sender).is_overloaded(client, now)
+            node.sender(worker, sender).is_overloaded(client, persists)
         };
         if may_refuse && dispatches.iter().any(is_overloaded) {
             return Err(Error::Backlogged);

@@ -67,12 +67,14 @@ impl Call {
         let tenancy = session.authorize(&credential, headers.namespace)?;
         observation.attribute(tenancy.tenant.clone(), headers.deadline);
         let rpc = observation.rpc;
-        if (tenancy.tenant.rpc(rpc, &session.engine)).is_refused(observation.started) {
+        if (tenancy.tenant.rpc(rpc, &session.engine)).is_refused(observation.started)
+            || (tenancy.tenant.share).overloads_worker(observation.started, headers.deadline)
+        {
             return Err(Error::Backlogged);
         }
         Ok(Self {
             _permit: tenancy.account.admit(Resource::Calls)?,
-            charge: Arc::new(tenancy.account.charge()),
+            charge: Arc::new(tenancy.account.charge_for_call()?),
             session: session.clone(),
             rpc,
             deadline: headers.deadline,
@@ -121,6 +123,7 @@ impl Call {
             traces: self.engine().traces.as_ref(),
             top: &self.engine().top,
             charge: &self.charge,
+            lateness: &self.tenancy.tenant.share.lateness,
             worker: self.session.worker,
             deadline: self.deadline,
             confirm_replicas: self.tenancy.confirm_replicas,

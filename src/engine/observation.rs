@@ -48,14 +48,14 @@ pub struct Observation<'a> {
 }
 
 impl<'a> Observation<'a> {
-    pub fn start(engine: &'a Engine, rpc: Rpc, parent: Parent<'_>) -> Self {
+    pub fn start(engine: &'a Engine, rpc: Rpc, parent: Parent<'_>, started: Instant) -> Self {
         let traces = engine.traces.as_ref();
         let span = traces.and_then(|traces| traces.call(rpc.method, parent));
         let trace_id = span.as_ref().map(|span| span.context().trace_id());
         Self {
             engine,
             rpc,
-            started: Instant::now(),
+            started,
             tenant: None,
             deadline: None,
             trace_id: trace_id.or_else(|| parent.trace_id()),

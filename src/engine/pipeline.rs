@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use futures_util::future::join_all;
 use prost::Message as _;
+use tokio::time::Instant;
 
 use super::{Call, Observation};
 use crate::{
@@ -62,7 +63,7 @@ impl<'a> Pipeline<'a> {
     pub fn add(&mut self, request: pb::PipelineRequest) -> Result<()> {
         let (call, size) = (self.call, self.call.last_request_size());
         let parent = parent(&request.traceparent, call);
-        let mut observation = Observation::start(call.engine(), call.rpc, parent);
+        let mut observation = Observation::start(call.engine(), call.rpc, parent, Instant::now());
         observation.attribute(call.tenancy.tenant.clone(), call.deadline);
         let planned =
             Batch::plan(request.operations, &call.scope()).and_then(|(batch, commands)| {

@@ -12,7 +12,8 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{Engine, Rpc};
 use crate::{
     auth::Client,
-    capacity::Usage,
+    capacity::{Resource, Usage},
+    lateness::Lateness,
     namespace::Namespace,
     telemetry::metrics::{CallerMetrics, Metrics, RpcMetrics},
 };
@@ -30,6 +31,10 @@ pub const TURN_BYTES: usize = 8 << 10;
 
 /// After a call is refused for its client's backlog, like ones are refused unread for this long.
 const REFUSAL: Duration = Duration::from_millis(5);
+
+/// A call is late if it waits this long for its worker, and its client has this many in flight.
+const LONGEST_WAIT: Duration = Duration::from_millis(5);
+const MANY_CALLS: usize = 1024;
 
 pub struct Tenants {
     known: Mutex<Known>,
@@ -55,6 +60,7 @@ pub struct Tenant {
 /// What is shared fairly goes by this: a client, or with no clients configured, a namespace.
 pub struct Share {
     pub usage: Arc<Usage>,
+    pub lateness: Lateness,
     /// For each worker, [`TURN_BYTES`] permits.
     pub turns: Vec<Arc<Semaphore>>,
 }
@@ -102,10 +108,20 @@ impl Share {
     fn new(workers: usize) -> Arc<Self> {
         Arc::new(Self {
             usage: Arc::default(),
+            lateness: Lateness::default(),
             turns: (0..workers)
                 .map(|_| Semaphore::new(TURN_BYTES).into())
                 .collect(),
         })
+    }
+
+    /// Whether to refuse a call for how long it has waited for its worker since it `arrived`.
+    pub fn overloads_worker(&self, arrived: Instant, deadline: Option<Instant>) -> bool {
+        let idle = self.usage.of(Resource::Waiters) + self.usage.of(Resource::Subscribers);
+        self.usage.of(Resource::Calls) > idle + MANY_CALLS && {
+            let now = Instant::now();
+            now > arrived + LONGEST_WAIT && self.lateness.persists(now, deadline)
+        }
     }
 }
 

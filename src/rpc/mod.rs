@@ -20,7 +20,7 @@ use foldhash::HashMap;
 use futures_util::FutureExt;
 use http::{StatusCode, header::CONTENT_TYPE};
 use hyper::body::Incoming;
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 use tonic::{Status, body::Body};
 
 use self::{
@@ -51,6 +51,7 @@ impl Router {
         &self,
         session: &Arc<Session>,
         request: http::Request<Incoming>,
+        arrived: Instant,
     ) -> Response {
         if let Some(refusal) = refuse_other_protocols(&request) {
             return refusal;
@@ -61,7 +62,8 @@ impl Router {
             return self.standard.serve(session, request).boxed().await;
         };
         let known = Known::find(request.headers());
-        let mut observation = Observation::start(&session.engine, method.rpc, known.parent);
+        let mut observation =
+            Observation::start(&session.engine, method.rpc, known.parent, arrived);
         let call = (known.for_call(observation.started))
             .and_then(|headers| Call::admit(session, headers, &mut observation));
 

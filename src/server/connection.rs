@@ -139,12 +139,12 @@ impl Connection {
         let greeted = || received.load(Relaxed) >= GREETING_BYTES;
 
         let answer = |request| {
-            let this = this.clone();
+            let (this, arrived) = (this.clone(), Instant::now());
             async move {
                 let (router, session) = (&this.front.router, &this.session);
                 Ok::<_, Infallible>(match this.health_only {
                     true => Box::pin(router.standard.serve_health(session, request)).await,
-                    false => router.serve(session, request).await,
+                    false => router.serve(session, request, arrived).await,
                 })
             }
         };

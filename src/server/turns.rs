@@ -13,10 +13,15 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::engine::Session;
 
+/// Bytes are not counted until their call runs, so a connection reads no more than this at a go.
+const LONGEST_STREAK: usize = 256 << 10;
+
 pub struct TakingTurns<S> {
     stream: S,
     session: Arc<Session>,
     held: Bytes,
+    /// What has been read since the connection's calls last had a chance to run.
+    streak: usize,
     turn: Option<BoxFuture<'static, ()>>,
 }
 
@@ -26,6 +31,7 @@ impl<S> TakingTurns<S> {
             stream,
             session,
             held: Bytes::new(),
+            streak: 0,
             turn: None,
         }
     }
@@ -38,9 +44,14 @@ impl<S: AsyncRead + Unpin> AsyncRead for TakingTurns<S> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.held.is_empty() {
-            let before = buffer.filled().len();
+            let (before, streak) = (buffer.filled().len(), std::mem::take(&mut self.streak));
+            if streak > LONGEST_STREAK {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
             let read = &buffer.filled()[before..];
+            self.streak = streak + read.len();
             let Some(turn) = self.session.turn(read.len()).filter(|_| !read.is_empty()) else {
                 return Poll::Ready(Ok(()));
             };

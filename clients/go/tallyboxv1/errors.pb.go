@@ -64,8 +64,8 @@ const (
 	// UNAVAILABLE. Redis is out of reach. Repeating the call is safe.
 	ErrorReason_ERROR_REASON_REDIS_UNAVAILABLE ErrorReason = 16
 	// UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
-	// metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
-	// the pause in the trailer `grpc-retry-pushback-ms`.
+	// metadata, this client's calls are waiting too long. Repeating the call is safe, after the
+	// pause in the trailer `grpc-retry-pushback-ms`.
 	ErrorReason_ERROR_REASON_OVERLOADED ErrorReason = 17
 	// UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the
 	// call, or the stream's unanswered messages, is safe.

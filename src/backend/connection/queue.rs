@@ -16,8 +16,7 @@ use crate::{
 
 /// A client whose backlog would take longer than this is refused more.
 const LONGEST_BACKLOG: Duration = Duration::from_millis(50);
-/// But not for a burst that is over within this time, nor for a backlog below this cost.
-const BURST: Duration = Duration::from_secs(1);
+/// But not for a backlog below this cost.
 const SMALL_BACKLOG: usize = 16 << 10;
 
 /// A request is copied this often on its way to the socket.
@@ -59,7 +58,6 @@ struct Backlog {
     waiting: VecDeque<Queued>,
     load: Load,
     served: usize,
-    since: Instant,
     is_overloaded: bool,
     /// The length at which to look for submissions that nobody waits for any more.
     purge_at: usize,
@@ -118,7 +116,6 @@ impl Queue {
                 waiting: VecDeque::with_capacity(16),
                 load: Load::default(),
                 served: self.clock,
-                since: queued.since,
                 is_overloaded: false,
                 purge_at: 0,
             });
@@ -131,15 +128,19 @@ impl Queue {
     }
 
     /// Whether a client's further work would wait too long, and so should be refused at once.
-    pub fn is_overloaded(&mut self, client: usize, window: &Window, now: Instant) -> bool {
+    pub fn is_overloaded(
+        &mut self,
+        client: usize,
+        window: &Window,
+        persists: impl FnOnce() -> bool,
+    ) -> bool {
         let clients = self.backlogs.len();
         let Some(backlog) = self.backlogs.iter_mut().find(|it| it.client == client) else {
             return false;
         };
         let ahead = backlog.load.cost * clients;
-        let is_overloaded = ahead > SMALL_BACKLOG
-            && now > backlog.since + BURST
-            && window.time_for(ahead) > LONGEST_BACKLOG;
+        let is_overloaded =
+            ahead > SMALL_BACKLOG && window.time_for(ahead) > LONGEST_BACKLOG && persists();
         backlog.is_overloaded |= is_overloaded;
         is_overloaded
     }
@@ -252,16 +253,16 @@ mod tests {
         let (mut queue, mut window, now) = (Queue::default(), Window::default(), Instant::now());
         let (greedy, quiet) = (client(), client());
         let departure = window.depart(work(&greedy, 100, now).load, true);
-        window.arrive(departure, Duration::from_millis(10));
+        window.arrive(departure, Duration::from_millis(10), Duration::ZERO);
         queue.push(work(&greedy, 20_000, now));
         queue.push(work(&quiet, 1, now));
-        let mut is_overloaded = |client: &Arc<Charge>, after| {
-            queue.is_overloaded(client.account().client_id(), &window, now + after)
+        let mut is_overloaded = |client: &Arc<Charge>, persists| {
+            queue.is_overloaded(client.account().client_id(), &window, || persists)
         };
 
-        assert!(!is_overloaded(&greedy, BURST / 2));
-        assert!(is_overloaded(&greedy, BURST * 2));
-        assert!(!is_overloaded(&quiet, BURST * 2));
+        assert!(!is_overloaded(&greedy, false));
+        assert!(is_overloaded(&greedy, true));
+        assert!(!is_overloaded(&quiet, true));
     }
 
     #[test]

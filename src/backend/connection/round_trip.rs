@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use redis::{RedisError, Value, aio::MultiplexedConnection};
-use tokio::time::Instant;
+use tokio::{join, task::yield_now, time::Instant};
 
 use super::{
     endpoint::Endpoint,
@@ -42,6 +43,8 @@ pub struct RoundTrip {
 pub struct Report {
     pub departure: Departure,
     pub took: Duration,
+    /// How long the worker took meanwhile to run each of its tasks once, if work was left waiting.
+    pub pass: Duration,
     pub bytes_per_read: Option<usize>,
     pub condition: Condition,
 }
@@ -105,7 +108,12 @@ impl RoundTrip {
         }
 
         let started = Instant::now();
-        let replies = (connection.send_packed_commands(&pipeline, 0, pipeline.len())).await;
+        let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len());
+        let time_a_pass = OptionFuture::from(departure.left_backlog.then_some(async {
+            yield_now().await;
+            started.elapsed()
+        }));
+        let (replies, pass) = join!(replies, time_a_pass);
         let took = started.elapsed();
         drop(pipeline);
         let metrics = &endpoint.connector.metrics;
@@ -129,6 +137,7 @@ impl RoundTrip {
         Report {
             departure,
             took,
+            pass: pass.unwrap_or_default(),
             bytes_per_read,
             condition,
         }

@@ -90,9 +90,9 @@ impl Sender {
         self.push(Queued::new(submission, None, Instant::now()));
     }
 
-    pub fn is_overloaded(&self, client: usize, now: Instant) -> bool {
+    pub fn is_overloaded(&self, client: usize, persists: impl FnOnce() -> bool) -> bool {
         let State { queue, window, .. } = &mut *self.0.state.lock();
-        queue.is_overloaded(client, window, now)
+        queue.is_overloaded(client, window, persists)
     }
 
     fn push(&self, queued: Queued) {
@@ -242,7 +242,7 @@ impl Task {
                 biased;
                 _ = &mut doubted, if release.is_none() => release = Some(Release::Doubted),
                 Some(report) = in_flight.next() => {
-                    shared.state.lock().window.arrive(report.departure, report.took);
+                    shared.state.lock().window.arrive(report.departure, report.took, report.pass);
                     self.bytes_per_read = report.bytes_per_read.unwrap_or(self.bytes_per_read);
                     match report.condition {
                         Condition::Sound => {}

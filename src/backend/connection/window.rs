@@ -11,8 +11,11 @@ use std::{
 
 pub const MOST_PIPELINES: usize = 64;
 
-/// How long work may wait in Redis, or for this thread to read its reply.
+/// How long work may wait in Redis.
 const TOLERATED_DELAY: Duration = Duration::from_millis(5);
+/// A round trip also takes this many of its worker's passes over its tasks. Sending less would
+/// not shorten those.
+const PASSES: u32 = 3;
 /// In units of [`crate::backend::request::Request::cost`].
 const SMALLEST: usize = 64;
 const INITIAL: usize = 32 << 10;
@@ -42,7 +45,7 @@ pub struct Window {
 pub struct Departure {
     load: Load,
     cost_in_flight: usize,
-    left_backlog: bool,
+    pub left_backlog: bool,
 }
 
 impl Default for Window {
@@ -103,7 +106,7 @@ impl Window {
         }
     }
 
-    pub fn arrive(&mut self, departure: Departure, took: Duration) {
+    pub fn arrive(&mut self, departure: Departure, took: Duration, pass: Duration) {
         self.in_flight -= departure.load;
         self.pipelines -= 1;
         let cost = departure.cost_in_flight;
@@ -116,7 +119,7 @@ impl Window {
             self.pace = (self.pace * 3 + took / cost as u32) / 4;
         }
 
-        let tolerated = self.distance + TOLERATED_DELAY;
+        let tolerated = self.distance + TOLERATED_DELAY + pass * PASSES;
         let fitting = (cost as f64 * tolerated.div_duration_f64(took)) as usize;
         if took <= tolerated {
             self.limit = self.limit.max(fitting.min(LARGEST));
@@ -157,7 +160,7 @@ mod tests {
                 ..Load::default()
             };
             let departure = window.depart(load, true);
-            window.arrive(departure, distance + pace * cost as u32);
+            window.arrive(departure, distance + pace * cost as u32, Duration::ZERO);
         }
         window.limit
     }

@@ -62,8 +62,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """UNAVAILABLE. Redis is out of reach. Repeating the call is safe."""
     ERROR_REASON_OVERLOADED: _ErrorReason.ValueType  # 17
     """UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
-    metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
-    the pause in the trailer `grpc-retry-pushback-ms`.
+    metadata, this client's calls are waiting too long. Repeating the call is safe, after the
+    pause in the trailer `grpc-retry-pushback-ms`.
     """
     ERROR_REASON_SHUTTING_DOWN: _ErrorReason.ValueType  # 18
     """UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the
@@ -126,8 +126,8 @@ ERROR_REASON_REDIS_UNAVAILABLE: ErrorReason.ValueType  # 16
 """UNAVAILABLE. Redis is out of reach. Repeating the call is safe."""
 ERROR_REASON_OVERLOADED: ErrorReason.ValueType  # 17
 """UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
-metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
-the pause in the trailer `grpc-retry-pushback-ms`.
+metadata, this client's calls are waiting too long. Repeating the call is safe, after the
+pause in the trailer `grpc-retry-pushback-ms`.
 """
 ERROR_REASON_SHUTTING_DOWN: ErrorReason.ValueType  # 18
 """UNAVAILABLE. This replica is stopping, or asks for a stream to be opened again. Repeating the

@@ -51,8 +51,8 @@ export enum ErrorReason {
   REDIS_UNAVAILABLE = 16,
   /**
    * OVERLOADED - UNAVAILABLE. The server is at the cap that the metadata `setting` names, or with no such
-   * metadata, this client's calls are waiting too long for Redis. Repeating the call is safe, after
-   * the pause in the trailer `grpc-retry-pushback-ms`.
+   * metadata, this client's calls are waiting too long. Repeating the call is safe, after the
+   * pause in the trailer `grpc-retry-pushback-ms`.
    */
   OVERLOADED = 17,
   /**
