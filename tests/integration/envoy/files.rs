@@ -120,7 +120,7 @@ async fn the_check_names_a_path_that_is_missing() {
 
 #[tokio::test]
 async fn the_check_accepts_the_limits_in_the_manual_without_serving() {
-    let manual = include_str!("../../../docs/rate-limits.md");
+    let manual = include_str!("../../../docs/envoy.md");
     let example = manual
         .split("```")
         .find_map(|block| block.strip_prefix("yaml"));
