@@ -24,6 +24,9 @@ async fn writes_that_redis_holds_stay_counted_after_their_deadlines() {
     .await;
 
     deployment.release_writes().await;
+    // After a pause, Valkey 9 leaves a large command unread until more bytes come.
+    let hang_up = ("CLIENT", "KILL", "TYPE", "normal");
+    deployment.backend.nodes[0].run::<usize>(hang_up).await;
     deployment
         .wait_for_gauge("tallybox_bytes_in_flight", 0)
         .await;
