@@ -4,6 +4,7 @@ evaluation_interval: 1m
 
 tests:
   - name: the first burst of an error fires, though its series is new
+    interval: 1m
     input_series:
       - series: tallybox_errors_total{job="j", reason="REDIS_OUT_OF_MEMORY"}
         values: _x10 7x20
@@ -17,6 +18,7 @@ tests:
       - { eval_time: 25m, alertname: TallyboxRedisOutOfMemory }
 
   - name: lasting refusals name their client
+    interval: 1m
     input_series:
       - series: tallybox_errors_total{job="j", client="batch", reason="OVERLOADED"}
         values: 0+100x30
@@ -29,6 +31,7 @@ tests:
             exp_annotations: { summary: "Calls of the client batch are refused. `tb top` names the busiest keys." }
 
   - name: a primary that never had a replica has lost none
+    interval: 1m
     input_series:
       - series: tallybox_backend_confirming_replicas{job="j", backend="alone"}
         values: 0x30
@@ -42,6 +45,7 @@ tests:
             exp_annotations: { summary: "No replica confirms the writes to main, so a failover would lose them." }
 
   - name: two groups each have an active backend, and that is no disagreement
+    interval: 1m
     input_series:
       - { series: 'tallybox_backend_active{job="j", instance="a", backend="counts"}', values: 1x30 }
       - { series: 'tallybox_backend_active{job="j", instance="a", backend="pages"}', values: 1x30 }
