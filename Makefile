@@ -1,7 +1,7 @@
 # Each target does its own set-up. ARGS goes to the server, the tests or the benchmark.
 
 SHELL := bash
-# It builds in well under half the time that `release` takes, and serves more slowly.
+# It builds in little over half the time that `release` takes, and serves more slowly.
 PROFILE = dev
 CLIPPY = cargo clippy --locked
 SCRIPTS = $(shell grep -lsE '^.!/usr/bin/env bash' scripts/* .ci/*)

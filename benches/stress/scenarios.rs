@@ -57,7 +57,8 @@ pub async fn idle_connections(deployment: &Deployment) {
 }
 
 pub async fn calls_in_flight(deployment: &Deployment) {
-    const WAITERS: usize = 16_000;
+    // One client may have eight ninths of `max_waiters`.
+    const WAITERS: usize = 14_500;
     const SUBSCRIBERS: usize = 4_000;
     let (client, peers) = (deployment.client(), connect(deployment, 20).await);
     let (mut fills, mut waits) = (Vec::new(), Vec::new());
