@@ -222,6 +222,12 @@ async fn failback_needs_the_setting_and_the_good_checks_and_the_grace_period() {
 
 #[tokio::test]
 async fn a_write_that_was_sent_is_never_repeated_on_another_backend() {
+    // Its length tells the write from the server's own, which Redis holds too.
+    let key = "k".repeat(4000);
+    let is_the_write = |field: &str| {
+        let bytes = field.strip_prefix("argv-mem=");
+        bytes.is_some_and(|bytes| bytes.parse::<usize>().unwrap() > key.len())
+    };
     // The other backend may never hear of an id, so that a repeat there could count twice.
     for request_id in ["", "id"] {
         let regions = Regions::start().await;
@@ -232,8 +238,11 @@ async fn a_write_that_was_sent_is_never_repeated_on_another_backend() {
             .run::<()>(("CLIENT", "PAUSE", 600_000, "WRITE"))
             .await;
 
-        let (result, ()) = tokio::join!(client.call(incr("visits").with_id(request_id)), async {
-            let is_held = async || regions.east.info("blocked_clients").await.unwrap() != "0";
+        let (result, ()) = tokio::join!(client.call(incr(&key).with_id(request_id)), async {
+            let is_held = async || {
+                let clients: String = regions.east.run(("CLIENT", "LIST")).await;
+                clients.split(' ').any(is_the_write)
+            };
             eventually("the write arrives", is_held).await;
             regions.east.kill().await;
         });
@@ -244,7 +253,7 @@ async fn a_write_that_was_sent_is_never_repeated_on_another_backend() {
             assert_unavailable(result)
         }
         writes_reach(&client, "probe", &regions.west).await;
-        assert_eq!(value_on(&regions.west, "visits").await, None);
+        assert_eq!(value_on(&regions.west, &key).await, None);
     }
 }
 
